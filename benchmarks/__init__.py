@@ -1,0 +1,1 @@
+"""Benchmarks that measure Slotyard and its peers side by side."""

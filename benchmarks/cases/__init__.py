@@ -1,0 +1,11 @@
+"""The benchmarks, one module each, in the order that they run."""
+
+from collections.abc import Mapping
+from typing import Final
+
+from benchmarks.cases import calls, commands, idle, latency, scale, startup
+from benchmarks.model import Benchmark
+
+BENCHMARKS: Final[Mapping[str, Benchmark]] = {
+    case.BENCHMARK.name: case.BENCHMARK for case in (calls, latency, commands, startup, idle, scale)
+}

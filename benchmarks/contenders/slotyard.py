@@ -1,0 +1,38 @@
+"""Slotyard with one JobManager and one TaskManager, whose journal and tokens are always on."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from benchmarks.contenders import SLOTS, Cluster
+from benchmarks.contenders.executor import ExecutorCluster
+from benchmarks.workloads import TRUE
+from slotyard import Client, Command, Executor, LocalCluster
+
+
+class SlotyardCluster(ExecutorCluster):
+    def __init__(self, executor: Executor, client: Client) -> None:
+        super().__init__(executor)
+        self._client = client
+
+    def run_commands(self, count: int) -> int:
+        job = self._client.submit(Command([TRUE], array=range(count)))
+        job.wait()
+        return job.status().tasks.get("FINISHED", 0)
+
+
+@contextmanager
+def local_client() -> Iterator[Client]:
+    with LocalCluster(taskmanagers=1, slots=SLOTS) as local, local.client() as client:
+        yield client
+
+
+@contextmanager
+def cluster() -> Iterator[Cluster]:
+    with local_client() as client, Executor(max_workers=SLOTS, client=client) as executor:
+        yield SlotyardCluster(executor, client)
+
+
+@contextmanager
+def quick_start() -> Iterator[Cluster]:
+    with Executor(max_workers=SLOTS) as executor:
+        yield ExecutorCluster(executor)
