@@ -1,0 +1,1 @@
+"""The JobManager daemon. Internal: nothing here is a public API."""

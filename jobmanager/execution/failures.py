@@ -1,0 +1,37 @@
+"""A job's failed tasks, grouped by cause."""
+
+from dataclasses import dataclass, field
+from typing import Final
+
+_GROUPS: Final = 20
+_INDEXES: Final = 10
+
+
+@dataclass(slots=True)
+class FailureGroup:
+    reason: str
+    message: str
+    node: str
+    stderr: str
+    count: int = 0
+    indexes: list[int] = field(default_factory=list)
+
+
+class Failures:
+    def __init__(self) -> None:
+        self._groups: dict[tuple[str, str], FailureGroup] = {}
+
+    def add(self, index: int, reason: str, message: str, node: str, stderr: str) -> None:
+        if (reason, message) not in self._groups and len(self._groups) >= _GROUPS:
+            message = "other causes"
+        group = self._groups.setdefault((reason, message), FailureGroup(reason, message, node, stderr))
+        group.count += 1
+        if len(group.indexes) < _INDEXES:
+            group.indexes.append(index)
+
+    def groups(self) -> list[FailureGroup]:
+        """Copies, most frequent first."""
+        return [
+            FailureGroup(each.reason, each.message, each.node, each.stderr, each.count, each.indexes[:])
+            for each in sorted(self._groups.values(), key=lambda group: -group.count)
+        ]

@@ -1,0 +1,54 @@
+"""What a job asks for, checked and ready to schedule."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import NewType
+
+from slotyard.indexes import Indexes
+from slotyard.resources import Resources
+
+JobId = NewType("JobId", int)
+
+
+@dataclass(frozen=True, slots=True)
+class VertexPlan:
+    name: str
+    resources: Resources
+    indexes: Indexes | None
+    """None for an open vertex, which gains a subtask with each call."""
+    entries: Sequence[bytes] = ()
+    require: frozenset[tuple[str, str]] = frozenset()
+    throttle: int = 0
+    retries: int = 0
+    no_requeue: bool = False
+    idle_timeout: float = 0
+    descriptor: bytes = b""
+    """What every subtask's deployment shares. Only TaskManagers look inside."""
+
+    def index_of(self, subtask: int) -> int:
+        return subtask if self.indexes is None else self.indexes[subtask]
+
+    def arguments_of(self, subtask: int) -> bytes:
+        """What a command's deployment adds for one subtask: its index and, after a NUL, its entry."""
+        index = self.index_of(subtask)
+        return b"%d\0%b" % (index, self.entries[subtask]) if self.entries else b"%d" % index
+
+
+@dataclass(frozen=True, slots=True)
+class JobLabel:
+    """What listings show of a job that never changes."""
+
+    name: str
+    user: str
+    command: list[str] = field(default_factory=list)
+    resources: dict[str, int] = field(default_factory=dict)
+    code: str = "none"
+    directory: str = ""
+    retry_of: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class JobPlan:
+    label: JobLabel
+    vertex: VertexPlan
+    max_fails: int | None = None

@@ -1,0 +1,1 @@
+"""Who is alive: the JobManager's picture of its TaskManagers. Pure."""

@@ -1,0 +1,73 @@
+"""An Instance: one registration of one TaskManager."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Final, NewType
+
+from slotyard.resources import VCORE, Resources
+
+InstanceId = NewType("InstanceId", str)
+
+
+class InstanceState(StrEnum):
+    DISCONNECTED = "DISCONNECTED"
+    """Registered, with no control stream. Its tasks are presumed to run on."""
+    ALIVE = "ALIVE"
+    DEAD = "DEAD"
+
+
+TRANSITIONS: Final[Mapping[InstanceState, frozenset[InstanceState]]] = {
+    InstanceState.DISCONNECTED: frozenset({InstanceState.ALIVE, InstanceState.DEAD}),
+    InstanceState.ALIVE: frozenset({InstanceState.DISCONNECTED, InstanceState.DEAD}),
+    InstanceState.DEAD: frozenset(),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Location:
+    resource_id: str
+    """The node's name. It outlasts the TaskManager's restarts."""
+    fqdn: str = ""
+    host: str = ""
+    address: str = ""
+    data_port: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    cpu_cores: int = 0
+    physical_memory: int = 0
+    free_memory: int = 0
+    platform: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class Registration:
+    """What a TaskManager says about itself."""
+
+    location: Location
+    hardware: Hardware
+    capacity: Resources
+    labels: Mapping[str, str]
+    incarnation: str
+    """Tells one process from another of the same name."""
+    directory: str = ""
+
+
+@dataclass(slots=True, eq=False)
+class Instance:
+    id: InstanceId
+    registration: Registration
+    last_heard: float
+    state: InstanceState = InstanceState.DISCONNECTED
+    clock_skew: float = 0
+    cause_of_death: str = ""
+
+    @property
+    def name(self) -> str:
+        return self.registration.location.resource_id
+
+    @property
+    def slots(self) -> int:
+        return self.registration.capacity[VCORE] // 1000

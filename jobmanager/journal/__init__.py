@@ -1,0 +1,1 @@
+"""What outlasts the JobManager's process: the journal, and blobs beside it."""

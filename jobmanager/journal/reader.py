@@ -1,0 +1,111 @@
+"""Queries on the SQLite journal. They see only what has been committed, and never delay a commit."""
+
+import sqlite3
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from jobmanager.execution.attempt import EndedAttempt
+from jobmanager.execution.graph import JobSummary
+from jobmanager.instances.instance import InstanceId, Registration
+from jobmanager.journal.encoding import decode_registration, decode_summary
+from jobmanager.scheduling.records import Dispatched, SlotHeld
+from jobmanager.scheduling.recovery import StoredJob
+
+
+class StoredLog(NamedTuple):
+    serial: int
+    subtask: int
+    number: int
+    node: str
+    superseded: bool
+    """A later attempt of its task has ended."""
+
+
+_ATTEMPTS = "FROM attempts WHERE job = ? AND vertex = 0"
+_LOGS = """SELECT serial, subtask, number, node, EXISTS (
+    SELECT 1 FROM attempts AS later WHERE later.job = logs.job AND later.vertex = logs.vertex
+    AND later.subtask = logs.subtask AND later.number > logs.number
+) FROM logs WHERE job = ?"""
+
+
+class JournalReader:
+    """Used by one thread at a time."""
+
+    def __init__(self, path: Path) -> None:
+        self._db = sqlite3.connect(path, isolation_level=None, check_same_thread=False)
+        self._db.execute("PRAGMA query_only = ON")
+
+    def close(self) -> None:
+        self._db.close()
+
+    def nodes(self) -> list[tuple[InstanceId, Registration]]:
+        rows = self._db.execute("SELECT instance, registration FROM nodes")
+        return [(InstanceId(instance), decode_registration(data)) for instance, data in rows]
+
+    def unended_jobs(self) -> Iterator[StoredJob]:
+        rows = self._db.execute
+        slots: dict[int, list[SlotHeld]] = {}
+        for held in map(SlotHeld._make, rows("SELECT * FROM slots")):
+            slots.setdefault(held.job, []).append(held)
+        query = "SELECT id, summary, spec FROM jobs JOIN specs ON job = id WHERE ended IS NULL ORDER BY id"
+        unfinished = f"SELECT * {_ATTEMPTS} AND state != 'FINISHED' ORDER BY subtask, number"
+        for job, summary, spec in rows(query):
+            yield StoredJob(
+                decode_summary(summary),
+                spec,
+                self.finished_subtasks(job),
+                list(map(EndedAttempt._make, rows(unfinished, (job,)))),
+                slots.get(job, []),
+                list(map(Dispatched._make, rows("SELECT * FROM dispatched WHERE job = ?", (job,)))),
+            )
+
+    def job_ids(self) -> set[int]:
+        return {job for (job,) in self._db.execute("SELECT id FROM jobs")}
+
+    def summary(self, job: int) -> JobSummary | None:
+        row = self._db.execute("SELECT summary FROM jobs WHERE id = ?", (job,)).fetchone()
+        return decode_summary(row[0]) if row else None
+
+    def latest_ended(self, count: int) -> list[JobSummary]:
+        query = "SELECT summary FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?"
+        return [decode_summary(data) for (data,) in self._db.execute(query, (count,))]
+
+    def spec(self, job: int) -> bytes | None:
+        row = self._db.execute("SELECT spec FROM specs WHERE job = ?", (job,)).fetchone()
+        return bytes(row[0]) if row else None
+
+    def job_with_key(self, user: str, key: str) -> int | None:
+        row = self._db.execute("SELECT job FROM keys WHERE user = ? AND key = ?", (user, key)).fetchone()
+        return int(row[0]) if row else None
+
+    def latest_attempts(self, job: int, subtasks: range) -> dict[int, EndedAttempt]:
+        query = f"SELECT * {_ATTEMPTS} AND subtask >= ? AND subtask < ? ORDER BY subtask, number"
+        return {
+            row[2]: EndedAttempt._make(row)
+            for row in self._db.execute(query, (job, subtasks.start, subtasks.stop))
+        }
+
+    def finished_subtasks(self, job: int) -> list[int]:
+        query = f"SELECT subtask {_ATTEMPTS} AND state = 'FINISHED' ORDER BY subtask"
+        return [subtask for (subtask,) in self._db.execute(query, (job,))]
+
+    def last_log_serial(self, job: int) -> int:
+        return int(
+            self._db.execute("SELECT coalesce(max(serial), 0) FROM logs WHERE job = ?", (job,)).fetchone()[0]
+        )
+
+    def logs_by_time(self, job: int, subtask: int | None, after: int, count: int) -> list[StoredLog]:
+        """Complete logs in the order in which they became so."""
+        one = "" if subtask is None else f"AND vertex = 0 AND subtask = {subtask:d}"
+        rows = self._db.execute(f"{_LOGS} {one} AND serial > ? ORDER BY serial LIMIT ?", (job, after, count))
+        return list(map(StoredLog._make, rows))
+
+    def logs_by_task(self, job: int, subtasks: range, count: int) -> list[StoredLog]:
+        """The complete logs of the first `count` subtasks in the range that have any, in order."""
+        within = "AND vertex = 0 AND subtask >= ? AND subtask < ?"
+        first = f"SELECT DISTINCT subtask FROM logs WHERE job = ? {within} ORDER BY subtask LIMIT ?"
+        query = f"{_LOGS} AND vertex = 0 AND subtask IN ({first}) ORDER BY subtask, number"
+        return list(
+            map(StoredLog._make, self._db.execute(query, (job, job, subtasks.start, subtasks.stop, count)))
+        )

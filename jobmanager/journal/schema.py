@@ -1,0 +1,46 @@
+"""The journal's tables, and the version of its format."""
+
+from typing import Final
+
+FORMAT_VERSION: Final = 1
+APPLICATION_ID: Final = int.from_bytes(b"Slot")
+
+TABLES: Final = """
+CREATE TABLE cluster (
+    journal_id TEXT NOT NULL, epoch INTEGER NOT NULL,
+    last_job INTEGER NOT NULL, last_allocation INTEGER NOT NULL
+);
+CREATE TABLE nodes (name TEXT PRIMARY KEY, instance TEXT NOT NULL, registration BLOB NOT NULL);
+
+-- `ended` counts up in the order in which jobs end. `weight` is how many task rows the job may have.
+CREATE TABLE jobs (id INTEGER PRIMARY KEY, ended INTEGER, weight INTEGER NOT NULL, summary BLOB NOT NULL);
+CREATE INDEX jobs_by_end ON jobs (ended, weight);
+-- Apart from `jobs`, so that a change of state does not rewrite a large spec.
+CREATE TABLE specs (job INTEGER PRIMARY KEY, spec BLOB NOT NULL);
+CREATE TABLE keys (job INTEGER PRIMARY KEY, user TEXT NOT NULL, key TEXT NOT NULL, UNIQUE (user, key));
+-- Jobs that have left the history, whose rows are being deleted a slice at a time.
+CREATE TABLE forgotten (job INTEGER PRIMARY KEY);
+
+CREATE TABLE slots (
+    allocation INTEGER PRIMARY KEY, job INTEGER NOT NULL, vertex INTEGER NOT NULL, node TEXT NOT NULL,
+    charged INTEGER NOT NULL
+);
+CREATE TABLE dispatched (
+    job INTEGER, vertex INTEGER, subtask INTEGER, attempt INTEGER NOT NULL, allocation INTEGER NOT NULL,
+    PRIMARY KEY (job, vertex, subtask)
+) WITHOUT ROWID;
+CREATE TABLE attempts (
+    job INTEGER, vertex INTEGER, subtask INTEGER, number INTEGER, state TEXT NOT NULL, final INTEGER NOT NULL,
+    node TEXT NOT NULL, reason TEXT NOT NULL, message TEXT NOT NULL, exit_code INTEGER, stderr TEXT NOT NULL,
+    started REAL, ended REAL NOT NULL,
+    PRIMARY KEY (job, vertex, subtask, number)
+) WITHOUT ROWID;
+-- `serial` is the order in which logs became complete, which is how a follower keeps its place.
+CREATE TABLE logs (
+    serial INTEGER PRIMARY KEY AUTOINCREMENT,
+    job INTEGER NOT NULL, vertex INTEGER NOT NULL, subtask INTEGER NOT NULL, number INTEGER NOT NULL,
+    node TEXT NOT NULL,
+    UNIQUE (job, vertex, subtask, number)
+);
+CREATE INDEX logs_by_job ON logs (job, serial);
+"""

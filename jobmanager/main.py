@@ -1,0 +1,83 @@
+"""Starts a JobManager: recovers from the journal, serves, and stops."""
+
+import asyncio
+from dataclasses import dataclass
+from pathlib import Path
+
+import structlog
+
+from jobmanager.housekeeping import Housekeeping
+from jobmanager.identity import Identity
+from jobmanager.journal.blobs import BlobStore
+from jobmanager.journal.journal import Journal
+from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.rpc.server import build_server
+from jobmanager.rpc.specs import plan_stored
+from jobmanager.runtime import Runtime
+from slotyard.daemon import first_to_end
+from slotyard.files import lock_state_directory
+from slotyard.wire.serving import listen
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    state_dir: Path
+    host: str
+    port: int
+    advertise: str | None
+    heartbeat_timeout: float
+    history: int
+
+
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    state_dir = settings.state_dir
+    lock_state_directory(state_dir, "JobManager", "stop it, or give this one another --state-dir")
+    identity = Identity(state_dir, settings.host, settings.advertise)
+    journal = Journal(state_dir / "journal.sqlite")
+    try:
+        runtime = Runtime(journal, BlobStore(state_dir / "blobs"), settings.heartbeat_timeout)
+        links = NodeLinks(runtime)
+        housekeeping = Housekeeping(runtime, settings.history, links.forget_jobs)
+        await _recover(runtime)
+        server = await build_server(runtime, links, identity.token)
+        port = listen(
+            server,
+            settings.host,
+            settings.port or identity.last_port,
+            identity.credentials,
+            "--port or --host",
+        )
+        await server.start()
+        try:
+            access = identity.publish(port)
+            log.info(
+                "jobmanager_ready",
+                address=access.address,
+                tls=bool(access.ca),
+                epoch=journal.epoch,
+                recovered_jobs=len(runtime.dispatcher.jobs),
+                access_file=str(state_dir / "access.json"),
+            )
+            await first_to_end(
+                stop.wait(), runtime.commit_forever(), runtime.tick_forever(), housekeeping.run()
+            )
+            await runtime.commit()
+        finally:
+            await server.stop(grace=None)
+    finally:
+        journal.close()
+    log.info("jobmanager_stopped")
+
+
+async def _recover(runtime: Runtime) -> None:
+    journal, dispatcher = runtime.journal, runtime.dispatcher
+    nodes = await journal.read(lambda reader: reader.nodes())
+    jobs = await journal.read(lambda reader: list(reader.unended_jobs()))
+    runtime.blobs.drop_all_but(await journal.read(lambda reader: reader.job_ids()))
+    for instance, registration in nodes:
+        dispatcher.restore_node(instance, registration, runtime.now())
+    for stored in jobs:
+        dispatcher.restore_job(plan_stored(stored.spec, stored.summary.label), stored, runtime.now())
+    runtime.kick()

@@ -1,0 +1,35 @@
+"""Finds a job's plan and its tasks, whether the job is in memory or only in the journal."""
+
+import asyncio
+
+from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.rpc.specs import plan_stored
+from jobmanager.runtime import Runtime
+from slotyard.errors import NotFound
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+
+async def find_plan(runtime: Runtime, job: int) -> JobPlan:
+    if live := runtime.dispatcher.jobs.get(JobId(job)):
+        return live.graph.plan
+    summary = await runtime.stored_summary(job)
+    return await asyncio.to_thread(plan_stored, await stored_spec(runtime, job), summary.label)
+
+
+async def stored_spec(runtime: Runtime, job: int) -> bytes:
+    spec = await runtime.journal.read(lambda journal: journal.spec(job))
+    if spec is None:
+        raise NotFound(f"job {job} has ended and left the history")
+    return spec
+
+
+def find_subtask(job: int, plan: JobPlan, task: pb.TaskSelector) -> int:
+    vertex = plan.vertex
+    if task.vertex not in ("", vertex.name):
+        raise NotFound(f"job {job} has no vertex {task.vertex!r}; its vertex is {vertex.name!r}")
+    subtask = task.index if vertex.indexes is None else vertex.indexes.subtask_of(task.index)
+    if subtask is None:
+        assert vertex.indexes
+        first, last = vertex.indexes[0], vertex.indexes[len(vertex.indexes) - 1]
+        raise NotFound(f"job {job} has no task {task.index}; its first is {first} and its last is {last}")
+    return subtask

@@ -1,0 +1,250 @@
+"""Streams a job's logs from the nodes that keep them.
+
+The JobManager pulls a page at a time and only once the client has taken the last, so a reader that stalls
+holds up nobody and costs one page.
+"""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Final
+
+import msgspec
+
+from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.journal.reader import StoredLog
+from jobmanager.rpc.job_lookup import find_plan, find_subtask
+from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.runtime import Runtime
+from slotyard import limits
+from slotyard.attempt_id import attempt_number
+from slotyard.errors import InvalidRequest, NotFound
+from slotyard.states import TaskState
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.v1 import taskmanagers_pb2 as nodes_pb
+
+_LOGS_PER_FETCH: Final = 256
+_SHORTEST_POLL: Final = 0.02
+_LONGEST_POLL: Final = 0.5
+
+
+@dataclass(frozen=True, slots=True)
+class _Log:
+    subtask: int
+    number: int
+    node: str
+    serial: int | None = None
+    """None while it is being written."""
+
+    @property
+    def key(self) -> str:
+        return f"{self.subtask}.{self.number}"
+
+
+class _Place(msgspec.Struct):
+    """How far a reader has got. It is the resume token."""
+
+    began_at: int
+    """The last log that was complete when reading began."""
+    done: int = 0
+    """Every complete log up to this serial number has been sent."""
+    tailing: bool = True
+    positions: dict[str, int] = {}
+
+
+async def read_logs(
+    runtime: Runtime, links: NodeLinks, request: pb.ReadLogsRequest
+) -> AsyncIterator[pb.ReadLogsResponse]:
+    plan = await find_plan(runtime, request.id)
+    if request.tail < 0 or request.attempt < 0:
+        raise InvalidRequest("tail and attempt must be 0 or more")
+    if plan.vertex.indexes is None and request.HasField("task"):
+        raise InvalidRequest("an Executor's output is kept by runner, not by call; ask for the whole job's")
+    if request.resume_token:
+        try:
+            place = msgspec.json.decode(request.resume_token, type=_Place)
+        except msgspec.DecodeError:
+            raise InvalidRequest("the resume token is not one that this call gave") from None
+    else:
+        await runtime.durable()
+        place = _Place(await runtime.journal.read(lambda journal: journal.last_log_serial(request.id)))
+    reader = _Reader(runtime, links, request, plan, place)
+    async for response in reader.follow() if request.follow else reader.once():
+        yield response
+
+
+class _Reader:
+    def __init__(
+        self, runtime: Runtime, links: NodeLinks, request: pb.ReadLogsRequest, plan: JobPlan, place: _Place
+    ) -> None:
+        self._runtime = runtime
+        self._links = links
+        self._request = request
+        self._job = JobId(request.id)
+        self._vertex = plan.vertex
+        self._place = place
+        self._subtask = find_subtask(request.id, plan, request.task) if request.HasField("task") else None
+        if plan.vertex.indexes and len(plan.vertex.indexes) == 1:
+            self._subtask = 0
+
+    async def once(self) -> AsyncIterator[pb.ReadLogsResponse]:
+        """Everything written so far, in the order of the tasks."""
+        await self._check_attempt()
+        running = self._running()
+        await self._runtime.durable()
+        left = range(limits.INDEX) if self._subtask is None else range(self._subtask, self._subtask + 1)
+        while left:
+            stored = await self._stored_by_task(left)
+            covered = range(left.start, stored[-1].subtask + 1) if stored else left
+            logs = {log.key: log for log in running if log.subtask in covered}
+            logs |= {log.key: log for log in self._wanted(stored, running)}
+            async for response in self._send(
+                sorted(logs.values(), key=lambda log: (log.subtask, log.number))
+            ):
+                yield response
+            left = range(covered.stop, left.stop)
+
+    async def follow(self) -> AsyncIterator[pb.ReadLogsResponse]:
+        """Logs in the order in which they are completed, and between them what running tasks have added."""
+        pause = _SHORTEST_POLL
+        while True:
+            over, running = self._is_over(), self._running()
+            await self._runtime.durable()
+            stored = await self._stored_by_time()
+            logs = self._wanted(stored, running)
+            if caught_up := len(stored) < _LOGS_PER_FETCH:
+                complete = {log.key for log in logs}
+                logs += sorted((log for log in running if log.key not in complete), key=lambda log: log.node)
+            pause = min(pause * 1.5, _LONGEST_POLL)
+            async for response in self._send(logs):
+                pause = _SHORTEST_POLL
+                yield response
+            if stored:
+                self._place.done = stored[-1].serial
+            if caught_up:
+                if over:
+                    return
+                self._place.tailing = False
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(self._runtime.until(self._job, self._is_over), pause)
+
+    async def _stored_by_task(self, subtasks: range) -> list[StoredLog]:
+        return await self._runtime.journal.read(
+            lambda journal: journal.logs_by_task(self._job, subtasks, _LOGS_PER_FETCH)
+        )
+
+    async def _stored_by_time(self) -> list[StoredLog]:
+        job, subtask, after = self._job, self._subtask, self._place.done
+        return await self._runtime.journal.read(
+            lambda journal: journal.logs_by_time(job, subtask, after, _LOGS_PER_FETCH)
+        )
+
+    async def _check_attempt(self) -> None:
+        if self._subtask is None or not self._request.HasField("attempt"):
+            return
+        one = range(self._subtask, self._subtask + 1)
+        live = self._runtime.dispatcher.jobs.get(self._job)
+        execution = live.vertex.live.get(self._subtask) if live else None
+        ended = await self._runtime.journal.read(lambda journal: journal.latest_attempts(self._job, one))
+        latest = max(
+            [attempt_number(execution.attempt) if execution else 0, *(each.number for each in ended.values())]
+        )
+        if self._request.attempt > latest:
+            raise NotFound(
+                f"the task has no attempt {self._request.attempt}; they count from 0, and its latest is "
+                f"{latest}"
+            )
+
+    def _is_over(self) -> bool:
+        job = self._runtime.dispatcher.jobs.get(self._job)
+        if job is None or self._subtask is None:
+            return job is None
+        if execution := job.vertex.live.get(self._subtask):
+            return (
+                self._request.HasField("attempt")
+                and attempt_number(execution.attempt) > self._request.attempt
+            )
+        return self._subtask not in job.vertex.untouched
+
+    def _running(self) -> list[_Log]:
+        job = self._runtime.dispatcher.jobs.get(self._job)
+        slots = job.pool.slots.values() if job else ()
+        if self._vertex.indexes is None:
+            return [_Log(slot.id, 0, slot.node) for slot in slots if slot.opened_by is not None]
+        logs = [
+            _Log(execution.subtask, attempt_number(execution.attempt), slot.node)
+            for slot in slots
+            for execution in slot.executions.values()
+            if TaskState.RUNNING in execution.timestamps and self._subtask in (None, execution.subtask)
+        ]
+        return [
+            log
+            for log in logs
+            if not self._request.HasField("attempt") or log.number == self._request.attempt
+        ]
+
+    def _wanted(self, stored: Sequence[StoredLog], running: Sequence[_Log]) -> list[_Log]:
+        request, latest = self._request, {log.subtask: log.number for log in running}
+
+        def is_wanted(log: StoredLog) -> bool:
+            if request.HasField("attempt"):
+                return log.number == request.attempt
+            if request.all_attempts or (request.follow and log.serial > self._place.began_at):
+                return True
+            return not log.superseded and log.number >= latest.get(log.subtask, 0)
+
+        return [_Log(log.subtask, log.number, log.node, log.serial) for log in stored if is_wanted(log)]
+
+    async def _send(self, logs: Sequence[_Log]) -> AsyncIterator[pb.ReadLogsResponse]:
+        for node, group in groupby(logs, key=lambda log: log.node):
+            left = list(group)
+            # A log that grows faster than it is read is left at the end that it had when first seen.
+            ends: dict[str, int] = {}
+            while left:
+                parts = await self._links.fetch_logs(node, self._fetch(left[:_LOGS_PER_FETCH]))
+                response, count = pb.ReadLogsResponse(), 0
+                for log, part in zip(left, parts or self._unreachable(node, left), strict=False):
+                    at_end = part.position >= ends.setdefault(log.key, part.end)
+                    self._take(log, part, at_end, response)
+                    count += at_end
+                left = left[count:]
+                if response.chunks:
+                    response.resume_token = msgspec.json.encode(self._place) if self._request.follow else b""
+                    yield response
+
+    def _fetch(self, logs: Sequence[_Log]) -> nodes_pb.FetchLogs:
+        tail = self._request.tail if self._request.HasField("tail") and self._place.tailing else None
+        positions = self._place.positions
+        cursors = [
+            nodes_pb.LogCursor(subtask=log.subtask, attempt=log.number, position=positions.get(log.key))
+            for log in logs
+        ]
+        return nodes_pb.FetchLogs(job=self._job, logs=cursors, tail=tail)
+
+    def _unreachable(self, node: str, logs: Sequence[_Log]) -> list[nodes_pb.LogPart]:
+        notice = pb.LogChunk(
+            stream=pb.LogChunk.STREAM_NOTICE,
+            data=f"the log is on node {node}, which is not answering".encode(),
+        )
+        # A follower tries a running task's log again in its next round.
+        return [
+            nodes_pb.LogPart(
+                chunks=[] if self._request.follow and log.serial is None else [notice],
+                position=self._place.positions.get(log.key, 0),
+            )
+            for log in logs[:_LOGS_PER_FETCH]
+        ]
+
+    def _take(self, log: _Log, part: nodes_pb.LogPart, at_end: bool, response: pb.ReadLogsResponse) -> None:
+        chunks = list(part.chunks)
+        if at_end and (log.serial is not None or not self._request.follow):
+            self._place.positions.pop(log.key, None)
+            self._place.done = log.serial or self._place.done
+            chunks.append(pb.LogChunk(last=True))
+        elif part.position:
+            self._place.positions[log.key] = part.position
+        for chunk in chunks:
+            chunk.index, chunk.attempt = self._vertex.index_of(log.subtask), log.number
+        response.chunks.extend(chunks)

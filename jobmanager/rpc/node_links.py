@@ -1,0 +1,86 @@
+"""The open control streams, and the requests to nodes that are not the scheduler's."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Final
+
+from jobmanager.runtime import Runtime
+from jobmanager.scheduling.gateway import Gateway
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+
+_FETCH_SECONDS: Final = 10
+
+
+@dataclass(slots=True, eq=False)
+class Link:
+    """One control stream."""
+
+    gateway: Gateway
+    wake: asyncio.Event = field(default_factory=asyncio.Event)
+    errands: list[pb.Instruction] = field(default_factory=list)
+    owes_reply: bool = True
+    """The node has sent a heartbeat, and learns from any message that the JobManager is there."""
+    fetches: dict[int, asyncio.Future[Sequence[pb.LogPart]]] = field(default_factory=dict)
+
+
+class NodeLinks:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._links: dict[str, Link] = {}
+        self._requests = count(runtime.journal.epoch << 32)
+        self._fetches: dict[int, asyncio.Future[Sequence[pb.LogPart]]] = {}
+
+    def open(self, gateway: Gateway) -> Link:
+        if earlier := self._links.get(gateway.instance.name):
+            self.close(earlier)
+        link = self._links[gateway.instance.name] = Link(gateway)
+        self._runtime.node_wakers[gateway] = link.wake
+        link.wake.set()
+        return link
+
+    def is_open(self, link: Link) -> bool:
+        return self._links.get(link.gateway.instance.name) is link
+
+    def close(self, link: Link) -> None:
+        if self.is_open(link):
+            del self._links[link.gateway.instance.name], self._runtime.node_wakers[link.gateway]
+            link.wake.set()
+            for fetch in link.fetches.values():
+                if not fetch.done():
+                    fetch.set_result(())
+
+    def forget_jobs(self, jobs: Sequence[int]) -> None:
+        for link in self._links.values() if jobs else ():
+            link.errands += [pb.Instruction(forget_job=job) for job in jobs]
+            link.wake.set()
+
+    async def fetch_logs(self, node: str, fetch: pb.FetchLogs) -> Sequence[pb.LogPart]:
+        """A page of logs, or nothing if the node is out of reach. One that may come back is waited for."""
+        deadline = time.monotonic() + _FETCH_SECONDS
+        while node in self._runtime.dispatcher.gateways and (left := deadline - time.monotonic()) > 0:
+            link = self._links.get(node)
+            if link is None:
+                await asyncio.sleep(0.05)
+            elif parts := await self._fetch(link, fetch, left):
+                return parts
+        return ()
+
+    def deliver(self, page: pb.LogPage) -> None:
+        if (fetch := self._fetches.get(page.request)) and not fetch.done():
+            fetch.set_result(page.parts)
+
+    async def _fetch(self, link: Link, fetch: pb.FetchLogs, timeout: float) -> Sequence[pb.LogPart]:
+        fetch.request = request = next(self._requests)
+        answer: asyncio.Future[Sequence[pb.LogPart]] = asyncio.get_running_loop().create_future()
+        self._fetches[request] = link.fetches[request] = answer
+        link.errands.append(pb.Instruction(fetch_logs=fetch))
+        link.wake.set()
+        try:
+            return await asyncio.wait_for(answer, timeout)
+        except TimeoutError:
+            return ()
+        finally:
+            del self._fetches[request], link.fetches[request]

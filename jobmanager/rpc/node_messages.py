@@ -1,0 +1,130 @@
+"""Translates between TaskManagers' messages and the scheduler's events and instructions."""
+
+from collections.abc import Sequence
+
+from jobmanager.execution.attempt import Detail
+from jobmanager.instances.instance import Hardware, Location, Registration
+from jobmanager.scheduling import events
+from jobmanager.scheduling.gateway import CancelTasks, Instruction, SubmitTasks
+from slotyard.errors import InvalidRequest
+from slotyard.resources import VCORE
+from slotyard.wire.checks import check_name, check_resources
+from slotyard.wire.v1 import calls_pb2
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+from slotyard.wire.values import resources_from_wire, resources_to_wire
+
+
+def registration_from(request: pb.RegisterTaskManagerRequest) -> Registration:
+    where, hardware = request.location, request.hardware
+    check_name("the node's name", where.resource_id)
+    check_resources(request.slots)
+    capacity = resources_from_wire(request.slots)
+    if not where.resource_id or not request.incarnation or not capacity[VCORE]:
+        raise InvalidRequest("a TaskManager needs a resource id, an incarnation and some CPUs")
+    return Registration(
+        Location(where.resource_id, where.fqdn, where.host, where.address, where.data_port),
+        Hardware(hardware.cpu_cores, hardware.physical_memory, hardware.free_memory, hardware.platform),
+        capacity,
+        dict(request.labels),
+        request.incarnation,
+        request.directory,
+    )
+
+
+def event_from(item: pb.ReportItem, clock_offset: float) -> events.NodeEvent:
+    match item.WhichOneof("item"):
+        case "outcomes":
+            return outcomes_from(item.outcomes, clock_offset)
+        case "running":
+            return events.Started(attempts_from(item.running), item.running.started + clock_offset)
+        case "returned":
+            return events.Returned(attempts_from(item.returned))
+        case "freed":
+            return events.Freed(item.freed)
+        case "heartbeat":
+            return events.Heartbeat(
+                item.heartbeat.allocations[:], item.heartbeat.follows, item.heartbeat.wall_clock
+            )
+        case "leaving":
+            return events.Leaving()
+        case other:
+            raise InvalidRequest(f"a report of kind {other} is out of place")
+
+
+def attempts_from(message: pb.Attempts | pb.Outcomes) -> events.Attempts:
+    if len(message.subtasks) != len(message.attempts):
+        raise InvalidRequest("a report's columns differ in length")
+    return events.Attempts(message.allocation, message.subtasks[:], message.attempts[:])
+
+
+def outcomes_from(message: pb.Outcomes, clock_offset: float) -> events.Outcomes:
+    count = len(message.subtasks)
+    if (
+        not count
+        or not count == len(message.started) == len(message.ended)
+        or len(message.values) not in (0, count)
+    ):
+        raise InvalidRequest("a report's columns differ in length")
+    details = (
+        {subtask: _detail_from(detail) for subtask, detail in message.details.items()}
+        if message.details
+        else {}
+    )
+    return events.Outcomes(
+        message.id,
+        attempts_from(message),
+        message.started[:],
+        message.ended[:],
+        clock_offset,
+        message.values[:],
+        details,
+    )
+
+
+def _detail_from(message: calls_pb2.OutcomeDetail) -> Detail:
+    exit_code = message.exit_code if message.HasField("exit_code") else None
+    return Detail(
+        message.reason,
+        message.message,
+        exit_code,
+        message.stderr,
+        message.blob,
+        message.logged,
+        message.unstarted,
+    )
+
+
+def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
+    """Adds an instruction to a message, and returns about how many bytes that took."""
+    item = message.items.add()
+    if isinstance(instruction, SubmitTasks):
+        return _fill_submit(item.submit_tasks, instruction)
+    if isinstance(instruction, CancelTasks):
+        item.cancel_tasks.allocation = instruction.allocation
+        item.cancel_tasks.subtasks.extend(instruction.subtasks)
+        item.cancel_tasks.stop_running = instruction.stop_running
+    else:
+        item.free_slot = instruction.allocation
+    return 0
+
+
+def _fill_submit(submit: pb.SubmitTasks, instruction: SubmitTasks) -> int:
+    submit.allocation = instruction.allocation
+    submit.subtasks.extend(instruction.subtasks)
+    submit.attempts.extend(instruction.attempts)
+    submit.arguments.extend(instruction.arguments)
+    distinct = _fill_callees(submit, instruction.callees) if instruction.callees else ()
+    size = sum(map(len, instruction.arguments)) + sum(map(len, distinct))
+    if slot := instruction.slot:
+        submit.slot.CopyFrom(
+            pb.SlotDescriptor(job=slot.job, granted=resources_to_wire(slot.granted), vertex=slot.vertex)
+        )
+        size += len(slot.vertex)
+    return size
+
+
+def _fill_callees(submit: pb.SubmitTasks, callees: Sequence[bytes]) -> Sequence[bytes]:
+    numbers = {callee: number for number, callee in enumerate(dict.fromkeys(callees))}
+    submit.callees.extend(numbers)
+    submit.callee.extend(list(map(numbers.__getitem__, callees)))
+    return list(numbers)

@@ -1,0 +1,30 @@
+"""Puts the services on one server, with health checks and reflection."""
+
+import grpc
+from grpc_health.v1 import health, health_pb2, health_pb2_grpc
+from grpc_reflection.v1alpha import reflection
+
+from jobmanager.rpc.blobs_service import BlobsService
+from jobmanager.rpc.calls_service import CallsService
+from jobmanager.rpc.jobs_service import JobsService
+from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.rpc.taskmanagers_service import TaskManagersService
+from jobmanager.runtime import Runtime
+from slotyard.wire.serving import guarded_server
+from slotyard.wire.v1 import blobs_pb2_grpc, calls_pb2_grpc, jobs_pb2_grpc, taskmanagers_pb2_grpc
+
+_PUBLIC = ("slotyard.v1.Jobs", "slotyard.v1.Blobs")
+
+
+async def build_server(runtime: Runtime, links: NodeLinks, token: str) -> grpc.aio.Server:
+    server = guarded_server(lambda: token)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, links), server)
+    blobs_pb2_grpc.add_BlobsServicer_to_server(BlobsService(runtime), server)
+    calls_pb2_grpc.add_CallsServicer_to_server(CallsService(runtime), server)
+    taskmanagers_pb2_grpc.add_TaskManagersServicer_to_server(TaskManagersService(runtime, links), server)
+    checks = health.aio.HealthServicer()
+    for service in _PUBLIC:
+        await checks.set(service, health_pb2.HealthCheckResponse.SERVING)
+    health_pb2_grpc.add_HealthServicer_to_server(checks, server)
+    reflection.enable_server_reflection([*_PUBLIC, health.SERVICE_NAME, reflection.SERVICE_NAME], server)
+    return server

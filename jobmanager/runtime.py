@@ -1,0 +1,151 @@
+"""The shell around the Dispatcher: gives it the time, commits its records, and wakes those who wait on it."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import structlog
+
+from jobmanager.clock import TICK_SECONDS, Clock
+from jobmanager.execution.graph import JobSummary
+from jobmanager.execution.plan import JobId
+from jobmanager.instances.instance import Instance, InstanceState
+from jobmanager.journal.blobs import BlobStore
+from jobmanager.journal.journal import Journal
+from jobmanager.scheduling.dispatcher import Dispatcher
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.gateway import Gateway
+from slotyard.errors import NotFound
+from slotyard.states import ENDED, JobState
+
+log = structlog.get_logger()
+
+
+class Runtime:
+    def __init__(self, journal: Journal, blobs: BlobStore, heartbeat_timeout: float) -> None:
+        self.journal = journal
+        self.blobs = blobs
+        self.now = Clock().now
+        self.dispatcher = Dispatcher(
+            journal.epoch, heartbeat_timeout, journal.last_job, journal.last_allocation
+        )
+        self.dispatcher.instances.add_listener(self._on_instance)
+        self.dispatcher.job_listeners.append(self._on_job)
+        self.node_wakers: dict[Gateway, asyncio.Event] = {}
+        """Set when a gateway has something to send, or has been cut off."""
+        self._loop = asyncio.get_running_loop()
+        self._step_scheduled = False
+        self._commit_wanted = asyncio.Event()
+        self._watchers: dict[int, set[asyncio.Event]] = {}
+        self._failure: asyncio.Future[None] = self._loop.create_future()
+
+    def kick(self) -> None:
+        """Call after giving the Dispatcher an event. All events of one turn of the loop share one step."""
+        if not self._step_scheduled:
+            self._step_scheduled = True
+            self._loop.call_soon(self._step)
+
+    @contextmanager
+    def event(self) -> Iterator[Now]:
+        """The context in which the Dispatcher is given an event.
+
+        An exception may have left its state half changed, so the process ends, and the next one starts
+        from the journal.
+        """
+        try:
+            yield self.now()
+        except Exception as error:
+            self._fail(error)
+            raise
+        self.kick()
+
+    async def durable(self) -> None:
+        """Returns once everything that has happened so far is in the journal."""
+        done = asyncio.Event()
+        self.dispatcher.journal.after_commit(lambda _: done.set())
+        self._commit_wanted.set()
+        await done.wait()
+
+    @contextmanager
+    def watching(self, job: int) -> Iterator[asyncio.Event]:
+        """An event that is set by each step that touches the job."""
+        changed = asyncio.Event()
+        watchers = self._watchers.setdefault(job, set())
+        watchers.add(changed)
+        try:
+            yield changed
+        finally:
+            watchers.discard(changed)
+            if not watchers:
+                del self._watchers[job]
+
+    async def until(self, job: int, condition: Callable[[], bool]) -> None:
+        with self.watching(job) as changed:
+            while not condition():
+                await changed.wait()
+                changed.clear()
+
+    async def stored_summary(self, job: int) -> JobSummary:
+        await self.durable()
+        if summary := await self.journal.read(lambda journal: journal.summary(job)):
+            return summary
+        gone = 0 < job <= self.dispatcher.last_job
+        raise NotFound(f"job {job} has ended and left the history" if gone else f"there is no job {job}")
+
+    async def commit_forever(self) -> None:
+        """Whatever piles up during one commit forms the next."""
+        while True:
+            await self._commit_wanted.wait()
+            self._commit_wanted.clear()
+            await self.commit()
+
+    async def commit(self) -> None:
+        if self._failure.done():
+            return
+        commit = self.dispatcher.journal.take()
+        if commit.records:
+            await self.journal.commit(commit.records)
+        with self.event() as now:
+            for continuation in commit.continuations:
+                continuation(now)
+
+    async def tick_forever(self) -> None:
+        while not self._failure.done():
+            await asyncio.wait([self._failure], timeout=TICK_SECONDS)
+            with self.event() as now:
+                self.dispatcher.tick(now)
+            for gateway, waker in self.node_wakers.items():
+                if gateway.acknowledged:
+                    waker.set()
+        self._failure.result()
+
+    def _step(self) -> None:
+        self._step_scheduled = False
+        try:
+            touched = self.dispatcher.step(self.now())
+        except Exception as error:
+            self._fail(error)
+            return
+        for job in touched:
+            for changed in self._watchers.get(job, ()):
+                changed.set()
+        while self.dispatcher.to_flush:
+            if waker := self.node_wakers.get(self.dispatcher.to_flush.popitem()[0]):
+                waker.set()
+        if self.dispatcher.journal:
+            self._commit_wanted.set()
+
+    def _fail(self, error: Exception) -> None:
+        if not self._failure.done():
+            self._failure.set_exception(error)
+
+    def _on_instance(self, instance: Instance) -> None:
+        if instance.state is InstanceState.DEAD:
+            log.warning("node_lost", node=instance.name, cause=instance.cause_of_death)
+        if (gateway := self.dispatcher.gateways.get(instance.name)) in self.node_wakers:
+            assert gateway
+            self.node_wakers[gateway].set()
+
+    def _on_job(self, job: JobId, state: JobState, at: float) -> None:
+        if state in ENDED:
+            log.info("job_ended", job=job, state=state.value)

@@ -1,0 +1,21 @@
+"""What every job's scheduler shares."""
+
+from dataclasses import dataclass, field
+
+from jobmanager.core.rmproxy import RMProxy
+from jobmanager.execution.plan import JobId
+from jobmanager.scheduling.records import JournalBuffer
+from jobmanager.scheduling.slot import Slot
+
+
+@dataclass(slots=True)
+class Context:
+    epoch: int
+    rm: RMProxy
+    journal: JournalBuffer = field(default_factory=JournalBuffer)
+    slots_by_node: dict[str, dict[int, Slot]] = field(default_factory=dict)
+    woken: dict[JobId, None] = field(default_factory=dict)
+    """Jobs to look at in the next step. Events only add to this, so nothing is scheduled by re-entry."""
+
+    def wake(self, job: JobId) -> None:
+        self.woken[job] = None

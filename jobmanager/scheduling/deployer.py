@@ -1,0 +1,89 @@
+"""Assigns waiting attempts to slots, and sends their TaskDeploymentDescriptors."""
+
+from collections.abc import Sequence
+
+from jobmanager.execution.attempt import Execution
+from jobmanager.execution.graph import ExecutionGraph
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.gateway import SlotDescriptor, SubmitTasks
+from jobmanager.scheduling.records import Dispatched, JournalBuffer
+from jobmanager.scheduling.slot import Slot, SlotState
+from jobmanager.scheduling.slot_pool import SlotPool
+from slotyard import limits
+from slotyard.states import TaskState
+
+
+class Deployer:
+    def __init__(self, graph: ExecutionGraph, pool: SlotPool, journal: JournalBuffer) -> None:
+        self._job = graph.id
+        self._vertex = graph.vertex
+        self._pool = pool
+        self._journal = journal
+
+    def fill_slots(self, now: Now) -> None:
+        """Spreads the waiting attempts evenly over the slots that have room."""
+        vertex = self._vertex
+        if not vertex.waiting or not self._pool.slots:
+            return
+        share = -(-vertex.waiting // len(self._pool.slots))
+        for slot, room in self._pool.with_room():
+            if vertex.next_must_run_alone():
+                if slot.executions:
+                    return
+                slot.stalled = True
+            batch = vertex.take(min(room, share), limits.BATCH_BYTES)
+            self.assign(slot, batch)
+            if vertex.plan.no_requeue:
+                self._deploy_once_journalled(slot, batch)
+            else:
+                self._deploy(slot, batch, now)
+            self._pool.refile(slot, now)
+            if not vertex.waiting:
+                return
+
+    @staticmethod
+    def assign(slot: Slot, batch: Sequence[Execution]) -> None:
+        for execution in batch:
+            execution.allocation = slot.id
+            slot.executions[execution.subtask] = execution
+
+    @staticmethod
+    def unassign(slot: Slot, batch: Sequence[Execution]) -> None:
+        for execution in batch:
+            execution.allocation = 0
+            execution.version += 1
+            del slot.executions[execution.subtask]
+
+    def _deploy_once_journalled(self, slot: Slot, batch: Sequence[Execution]) -> None:
+        versions = [execution.version for execution in batch]
+        for execution in batch:
+            self._journal.write(Dispatched(self._job, 0, execution.subtask, execution.attempt, slot.id))
+
+        def journalled(now: Now) -> None:
+            current = [each for each, version in zip(batch, versions, strict=True) if each.version == version]
+            if current:
+                self._deploy(slot, current, now)
+
+        self._journal.after_commit(journalled)
+
+    def _deploy(self, slot: Slot, batch: Sequence[Execution], now: Now) -> None:
+        # The guards. The state table refuses an attempt that is not SCHEDULED.
+        assert slot.state is SlotState.ACTIVE and slot.allocation, f"slot {slot.id} is {slot.state}"
+        assert all(execution.allocation == slot.id for execution in batch), "not this slot's attempts"
+        self._vertex.transition(batch, TaskState.DEPLOYING, now.wall)
+        shared = None
+        if slot.opened_by is None:
+            shared = SlotDescriptor(self._job, slot.allocation.granted, self._vertex.plan.descriptor)
+        serial = slot.gateway.send(
+            SubmitTasks(
+                slot.id,
+                shared,
+                [execution.subtask for execution in batch],
+                [execution.attempt for execution in batch],
+                [execution.arguments or b"" for execution in batch],
+                [execution.callee for execution in batch] if batch[0].callee else (),
+            ),
+            now.steady,
+        )
+        if shared:
+            slot.opened_by = serial

@@ -1,0 +1,76 @@
+"""What the scheduler hears from nodes, and the time at which it hears it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jobmanager.execution.attempt import Detail
+
+
+class Now(NamedTuple):
+    steady: float
+    """For timeouts: it never steps, and stands still while the JobManager is paused."""
+    wall: float
+    """For timestamps."""
+
+
+@dataclass(frozen=True, slots=True)
+class Attempts:
+    """Some attempts of one slot."""
+
+    allocation: int
+    subtasks: Sequence[int]
+    attempts: Sequence[int]
+
+
+@dataclass(frozen=True, slots=True)
+class Started:
+    attempts: Attempts
+    at: float
+
+
+@dataclass(frozen=True, slots=True)
+class Returned:
+    """Attempts that their node confirms never started."""
+
+    attempts: Attempts
+
+
+@dataclass(frozen=True, slots=True)
+class Outcomes:
+    id: int
+    attempts: Attempts
+    started: Sequence[float]
+    ended: Sequence[float]
+    clock_offset: float = 0
+    """Turns `started` and `ended` into the JobManager's wall time."""
+    values: Sequence[bytes] = ()
+    details: Mapping[int, Detail] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, slots=True)
+class Freed:
+    allocation: int
+
+
+@dataclass(frozen=True, slots=True)
+class Heartbeat:
+    allocations: Sequence[int]
+    follows: int
+    wall_clock: float
+
+
+@dataclass(frozen=True, slots=True)
+class Leaving:
+    pass
+
+
+@dataclass(slots=True)
+class Account:
+    """All that a node holds, which opens each control stream."""
+
+    held: dict[int, Attempts] = field(default_factory=dict)
+    outcomes: list[Outcomes] = field(default_factory=list)
+
+
+NodeEvent = Started | Returned | Outcomes | Freed | Heartbeat | Leaving

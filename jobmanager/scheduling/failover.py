@@ -1,0 +1,122 @@
+"""Ends attempts that did not finish, and decides which of them run again."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from jobmanager.execution.attempt import Detail, Execution
+from jobmanager.execution.graph import ExecutionGraph
+from jobmanager.scheduling.context import Context
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.ledger import End, Ledger
+from jobmanager.scheduling.records import Undispatched
+from jobmanager.scheduling.strategy import SchedulingStrategy
+from slotyard import limits
+from slotyard.states import JobState, Reason, TaskState
+
+NEVER_STARTED = Detail(Reason.CANCELED, "cancelled before it started", unstarted=True)
+
+
+class Failover:
+    """Every method takes attempts that are on no slot."""
+
+    def __init__(
+        self, graph: ExecutionGraph, strategy: SchedulingStrategy, ledger: Ledger, context: Context
+    ) -> None:
+        self._graph = graph
+        self._vertex = graph.vertex
+        self._strategy = strategy
+        self._ledger = ledger
+        self._context = context
+        self._restarting = 0
+
+    def cancel_unstarted(self, batch: Sequence[Execution], now: Now) -> None:
+        for execution in batch:
+            self.end(execution, End(NEVER_STARTED, "", None, now.wall), now)
+
+    def requeue_unstarted(self, batch: Sequence[Execution], now: Now) -> None:
+        """Puts attempts that are confirmed never to have started back in line, at no cost."""
+        again = []
+        for execution in batch:
+            if execution.state is TaskState.CANCELING or execution.withdrawn:
+                self.cancel_unstarted([execution], now)
+                continue
+            if self._vertex.plan.no_requeue:
+                self._context.journal.write(Undispatched(self._graph.id, 0, execution.subtask))
+            if execution.arguments is None:
+                self._vertex.forget(execution)
+            else:
+                again.append(execution)
+        sent = [execution for execution in again if execution.state is TaskState.DEPLOYING]
+        self._vertex.transition(sent, TaskState.SCHEDULED, now.wall)
+        self._vertex.put_in_line(again, first=True)
+
+    def node_lost(self, batch: Sequence[Execution], node: str, cause: str, now: Now) -> None:
+        self.requeue_unstarted([each for each in batch if each.state is TaskState.SCHEDULED], now)
+        for execution in batch:
+            if execution.state in (TaskState.DEPLOYING, TaskState.RUNNING, TaskState.CANCELING):
+                started = execution.timestamps.get(TaskState.RUNNING)
+                detail = Detail(
+                    Reason.NODE_LOST, f"node {node} was lost: {cause}", logged=started is not None
+                )
+                self.end(execution, End(detail, node, started, max(now.wall, started or 0)), now)
+
+    def end(self, execution: Execution, end: End, now: Now) -> None:
+        if execution.state is TaskState.CANCELING and end.detail.reason != Reason.CANCELED:
+            end = replace(end, detail=replace(end.detail, reason=Reason.CANCELED, message="cancelled"))
+        state = TaskState.CANCELED if end.detail.reason == Reason.CANCELED else TaskState.FAILED
+        self._vertex.transition([execution], state, end.ended)
+        if state is TaskState.FAILED and self._may_restart(execution, end.detail):
+            self._ledger.ended(execution, end, final=False)
+            self._restart(execution, now)
+            return
+        if state is TaskState.FAILED:
+            if execution.losses >= limits.NODE_LOSSES:
+                message = (
+                    f"it lost its node {execution.losses} times, which is the limit; {end.detail.message}"
+                )
+                end = replace(end, detail=replace(end.detail, message=message))
+            index, detail = self._vertex.plan.index_of(execution.subtask), end.detail
+            self._graph.failures.add(index, detail.reason, detail.message, end.node, detail.stderr)
+        self._ledger.ended(execution, end, final=True)
+        self.retire([execution])
+
+    def retire(self, batch: Sequence[Execution]) -> None:
+        """Once their outcomes are safe, the journal need no longer guard tasks against a second start."""
+        if not self._vertex.plan.no_requeue:
+            return
+
+        def safe(now: Now) -> None:
+            for execution in batch:
+                self._context.journal.write(Undispatched(self._graph.id, 0, execution.subtask))
+
+        self._ledger.when_safe(safe)
+
+    def _may_restart(self, execution: Execution, detail: Detail) -> bool:
+        plan = self._vertex.plan
+        if self._graph.state not in (JobState.RUNNING, JobState.RESTARTING) or plan.no_requeue:
+            return False
+        if detail.reason == Reason.NODE_LOST:
+            execution.losses += 1
+            return execution.losses < limits.NODE_LOSSES
+        execution.failures += 1
+        return execution.failures <= plan.retries
+
+    def _restart(self, failed: Execution, now: Now) -> None:
+        execution = self._vertex.next_attempt(failed, now.wall)
+        if execution.arguments is None:
+            self._vertex.forget(execution)
+            return
+        if self._graph.state is JobState.RUNNING:
+            self._graph.transition(JobState.RESTARTING, now.wall)
+        self._restarting += 1
+
+        # Waiting for the journal means that a restarted JobManager never finds two attempts of one task.
+        def journalled(now: Now) -> None:
+            self._restarting -= 1
+            if execution.state is TaskState.CREATED:
+                self._strategy.restart([execution], now.wall)
+            if not self._restarting and self._graph.state is JobState.RESTARTING:
+                self._graph.transition(JobState.RUNNING, now.wall)
+            self._context.wake(self._graph.id)
+
+        self._context.journal.after_commit(journalled)

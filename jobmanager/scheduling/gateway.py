@@ -1,0 +1,85 @@
+"""The instructions on their way to one TaskManager."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from jobmanager.instances.instance import Instance, InstanceState
+from slotyard.resources import Resources
+
+
+@dataclass(frozen=True, slots=True)
+class SlotDescriptor:
+    """The part of a TaskDeploymentDescriptor that a slot's tasks share. It travels once."""
+
+    job: int
+    granted: Resources
+    vertex: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class SubmitTasks:
+    allocation: int
+    slot: SlotDescriptor | None
+    subtasks: Sequence[int]
+    attempts: Sequence[int]
+    arguments: Sequence[bytes]
+    callees: Sequence[bytes]
+
+
+@dataclass(frozen=True, slots=True)
+class CancelTasks:
+    allocation: int
+    subtasks: Sequence[int]
+    stop_running: bool
+
+
+@dataclass(frozen=True, slots=True)
+class FreeSlot:
+    allocation: int
+
+
+Instruction = SubmitTasks | CancelTasks | FreeSlot
+
+
+class Gateway:
+    """Instructions sent while the node is disconnected are dropped: its next account shows what it missed."""
+
+    def __init__(self, instance: Instance, to_flush: dict["Gateway", None]) -> None:
+        self.instance = instance
+        self.outbox: deque[tuple[int, Instruction]] = deque()
+        """Instructions by serial number."""
+        self.acknowledged: list[int] = []
+        """Outcomes that the node may forget. They ride on the next message, or the next tick."""
+        self._to_flush = to_flush
+        self._serial = 0
+        self._unconfirmed: deque[tuple[int, float]] = deque()
+
+    @property
+    def connected(self) -> bool:
+        return self.instance.state is InstanceState.ALIVE
+
+    def send(self, instruction: Instruction, now: float) -> int:
+        self._serial += 1
+        if self.connected:
+            self.outbox.append((self._serial, instruction))
+            self._to_flush[self] = None
+            # One sample a second is enough to time deployments out.
+            if not self._unconfirmed or now - self._unconfirmed[-1][1] >= 1:
+                self._unconfirmed.append((self._serial, now))
+        return self._serial
+
+    def acknowledge(self, outcomes: int) -> None:
+        if self.connected:
+            self.acknowledged.append(outcomes)
+
+    def confirm(self, follows: int, now: float) -> float:
+        """Notes how far the node has got, and returns the age of the oldest instruction that it lacks."""
+        while self._unconfirmed and self._unconfirmed[0][0] <= follows:
+            self._unconfirmed.popleft()
+        return now - self._unconfirmed[0][1] if self._unconfirmed else 0
+
+    def reset(self) -> None:
+        self.outbox.clear()
+        self.acknowledged.clear()
+        self._unconfirmed.clear()

@@ -1,0 +1,122 @@
+"""What the scheduler has the journal keep, and the work that waits until it is durable."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jobmanager.execution.attempt import EndedAttempt
+from jobmanager.execution.graph import JobSummary
+from jobmanager.instances.instance import InstanceId, Registration
+from jobmanager.scheduling.events import Now
+
+
+@dataclass(frozen=True, slots=True)
+class JobSubmitted:
+    summary: JobSummary
+    key: str
+    spec: bytes
+
+
+@dataclass(frozen=True, slots=True)
+class JobChanged:
+    summary: JobSummary
+
+
+@dataclass(frozen=True, slots=True)
+class AttemptsEnded:
+    attempts: Sequence[EndedAttempt]
+
+
+class LogWritten(NamedTuple):
+    """Where the complete log of an attempt is. A runner's log has its slot's id as subtask."""
+
+    job: int
+    vertex: int
+    subtask: int
+    number: int
+    node: str
+
+
+class Dispatched(NamedTuple):
+    """A task that must never start twice is about to be sent."""
+
+    job: int
+    vertex: int
+    subtask: int
+    attempt: int
+    allocation: int
+
+
+class Undispatched(NamedTuple):
+    job: int
+    vertex: int
+    subtask: int
+
+
+class SlotHeld(NamedTuple):
+    allocation: int
+    job: int
+    vertex: int
+    node: str
+    charged: bool
+    """False once the slot is free and its node only keeps results that the client does not have yet."""
+
+
+@dataclass(frozen=True, slots=True)
+class SlotDropped:
+    allocation: int
+
+
+@dataclass(frozen=True, slots=True)
+class NodeRegistered:
+    instance: InstanceId
+    registration: Registration
+
+
+@dataclass(frozen=True, slots=True)
+class NodeLost:
+    name: str
+
+
+Record = (
+    JobSubmitted
+    | JobChanged
+    | AttemptsEnded
+    | LogWritten
+    | Dispatched
+    | Undispatched
+    | SlotHeld
+    | SlotDropped
+    | NodeRegistered
+    | NodeLost
+)
+Continuation = Callable[[Now], None]
+
+
+@dataclass(slots=True)
+class Commit:
+    """Records that become durable together, and what to do then."""
+
+    records: list[Record] = field(default_factory=list)
+    continuations: list[Continuation] = field(default_factory=list)
+
+
+class JournalBuffer:
+    """Gathers the next commit. Commits become durable in the order in which they are taken."""
+
+    def __init__(self) -> None:
+        self._next = Commit()
+
+    def __bool__(self) -> bool:
+        return bool(self._next.records or self._next.continuations)
+
+    def write(self, record: Record) -> None:
+        self._next.records.append(record)
+
+    def after_commit(self, continuation: Continuation) -> None:
+        """Runs `continuation` once everything written so far is durable."""
+        self._next.continuations.append(continuation)
+
+    def take(self) -> Commit:
+        commit, self._next = self._next, Commit()
+        return commit

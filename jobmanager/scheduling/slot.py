@@ -1,0 +1,57 @@
+"""A slot as its job sees it: an allocation, and the attempts assigned to it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Final
+
+from jobmanager.core.objects import Allocation
+from jobmanager.execution.attempt import Execution
+from jobmanager.execution.plan import JobId
+from jobmanager.scheduling.gateway import Gateway
+
+
+class SlotState(Enum):
+    PENDING = auto()
+    """Granted, and not in the journal yet."""
+    RECOVERING = auto()
+    """In the journal of an earlier JobManager. Its node has not said what runs there."""
+    ACTIVE = auto()
+    RELEASING = auto()
+    FREE = auto()
+
+
+TRANSITIONS: Final[Mapping[SlotState, frozenset[SlotState]]] = {
+    SlotState.PENDING: frozenset({SlotState.ACTIVE, SlotState.FREE}),
+    SlotState.RECOVERING: frozenset({SlotState.ACTIVE, SlotState.FREE}),
+    SlotState.ACTIVE: frozenset({SlotState.RELEASING, SlotState.FREE}),
+    SlotState.RELEASING: frozenset({SlotState.FREE}),
+    SlotState.FREE: frozenset(),
+}
+
+
+@dataclass(slots=True, eq=False)
+class Slot:
+    id: int
+    job: JobId
+    gateway: Gateway
+    allocation: Allocation | None
+    """None when it is no longer charged."""
+    state: SlotState
+    executions: dict[int, Execution] = field(default_factory=dict)
+    opened_by: int | None = None
+    """The serial number of the instruction that told the node about it. None while the node lacks it."""
+    proven_depth: int = 1
+    """The longest queue that it may have. It grows as tasks end there."""
+    stalled: bool = False
+    """Nothing is queued behind its running task."""
+    unacknowledged: int = 0
+    """Batches of outcomes that the node must still keep."""
+
+    @property
+    def node(self) -> str:
+        return self.gateway.instance.name
+
+    def transition(self, state: SlotState) -> None:
+        assert state in TRANSITIONS[self.state], f"slot {self.id}: {self.state} -> {state}"
+        self.state = state

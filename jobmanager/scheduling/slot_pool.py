@@ -1,0 +1,169 @@
+"""The slots of one job: asks the core for them, knows which have room, and gives them back."""
+
+from collections.abc import Iterator
+from typing import Final
+
+from jobmanager.core.explain import Explanation
+from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape
+from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.scheduling.context import Context
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.gateway import FreeSlot, Gateway
+from jobmanager.scheduling.records import SlotDropped, SlotHeld
+from jobmanager.scheduling.slot import Slot, SlotState
+from slotyard import limits
+
+QUEUE_SECONDS: Final = 0.04
+"""The work queued in a slot: enough to hide a round trip, and little enough that a recall is quick."""
+
+
+class SlotPool:
+    def __init__(self, job: JobId, plan: JobPlan, context: Context) -> None:
+        self.slots: dict[int, Slot] = {}
+        """All that are not FREE."""
+        self.recovering = 0
+        self.depth_limit = 1 if plan.vertex.no_requeue else limits.QUEUE_AHEAD
+        self._job = job
+        self._context = context
+        self._rm = context.rm
+        self.application = self._rm.add_application(ApplicationId(f"job {job}"), plan.label.user)
+        self._ask = self._rm.ask(
+            self.application.id, plan.vertex.name, Shape(plan.vertex.resources, plan.vertex.require), 0
+        )
+        self._task_seconds: float | None = None
+        self._idle_since: dict[Slot, float] = {}
+        self._with_room: dict[Slot, None] = {}
+        self._at_boundary: dict[Slot, None] = {}
+
+    @property
+    def has_idle(self) -> bool:
+        return bool(self._idle_since)
+
+    def declare(self, count: int) -> None:
+        """Tells the core how many slots the job could use, those that it holds included."""
+        if count != self._ask.count:
+            self._rm.ask(self.application.id, self._ask.key, self._ask.shape, count)
+
+    def why_waiting(self) -> Explanation | None:
+        return self._rm.why_waiting(self._ask) if self._ask.pending else None
+
+    def accept(self, allocation: Allocation, gateway: Gateway) -> None:
+        """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
+        slot = self._add(Slot(allocation.id, self._job, gateway, allocation, SlotState.PENDING))
+        self._context.journal.write(SlotHeld(slot.id, self._job, 0, slot.node, charged=True))
+
+        def journalled(now: Now) -> None:
+            if slot.state is SlotState.PENDING:
+                self.activate(slot, now)
+
+        self._context.journal.after_commit(journalled)
+
+    def recover(self, held: SlotHeld, gateway: Gateway, now: Now) -> None:
+        allocation_id = AllocationId(held.allocation)
+        allocation = (
+            self._rm.recover(self._ask, allocation_id, held.node, now.steady) if held.charged else None
+        )
+        self._add(Slot(allocation_id, self._job, gateway, allocation, SlotState.RECOVERING))
+        self.recovering += 1
+
+    def activate(self, slot: Slot, now: Now) -> None:
+        self._leave(slot, SlotState.ACTIVE)
+        self.refile(slot, now)
+
+    def tasks_ended(self, slot: Slot, count: int, seconds: float) -> None:
+        """Learns how long tasks take, and notes the boundary."""
+        mean = seconds / count
+        self._task_seconds = mean if self._task_seconds is None else (self._task_seconds + mean) / 2
+        slot.proven_depth = min(slot.proven_depth * 4, limits.QUEUE_AHEAD)
+        slot.stalled = False
+        self._at_boundary[slot] = None
+
+    def offer_back(self, now: Now) -> None:
+        """Lets the core recall each slot that has passed a task boundary."""
+        while self._at_boundary:
+            slot, _ = self._at_boundary.popitem()
+            if slot.state is SlotState.ACTIVE and slot.allocation:
+                self._rm.at_boundary(slot.allocation, now.steady)
+                self.refile(slot, now)
+
+    def refile(self, slot: Slot, now: Now) -> None:
+        """Call when a slot's tasks have changed. An empty slot that has been recalled goes back."""
+        self._context.wake(self._job)
+        self._with_room.pop(slot, None)
+        if slot.state is not SlotState.ACTIVE or slot.allocation is None:
+            return
+        if slot.executions or not slot.gateway.connected:
+            self._unidle(slot)
+            if slot.executions and len(slot.executions) <= self._depth(slot) // 2:
+                self._with_room[slot] = None
+        elif slot.allocation.releasing:
+            self.release(slot, now)
+        elif slot not in self._idle_since:
+            self._idle_since[slot] = now.steady
+            self._rm.set_idle(slot.allocation, now.steady)
+
+    def with_room(self) -> Iterator[tuple[Slot, int]]:
+        """Each slot that can take tasks, and how many. The latest idle is first, so others can expire."""
+        while self._idle_since:
+            slot = next(reversed(self._idle_since))
+            self._unidle(slot)
+            yield slot, self._depth(slot)
+        for slot in list(self._with_room):
+            if (room := self._depth(slot) - len(slot.executions)) > 0:
+                yield slot, room
+
+    def release_idle(self, longer_than: float, now: Now) -> None:
+        while self._idle_since:
+            slot, since = next(iter(self._idle_since.items()))
+            if now.steady - since < longer_than:
+                break
+            self.release(slot, now)
+
+    def release(self, slot: Slot, now: Now) -> None:
+        """Gives an empty slot back. It stays charged until its node says that its processes have ended."""
+        self._unidle(slot)
+        if slot.opened_by is None or slot.allocation is None:
+            self.free(slot)
+        else:
+            self._rm.begin_release(slot.allocation)
+            slot.transition(SlotState.RELEASING)
+            slot.gateway.send(FreeSlot(slot.id), now.steady)
+
+    def free(self, slot: Slot) -> None:
+        """Ends the charge for a slot that is gone from its node."""
+        self._unidle(slot)
+        self._with_room.pop(slot, None)
+        self._leave(slot, SlotState.FREE)
+        if slot.allocation:
+            self._rm.release(slot.allocation)
+        del self.slots[slot.id], self._context.slots_by_node[slot.node][slot.id]
+        held = SlotHeld(slot.id, self._job, 0, slot.node, charged=False)
+        self._context.journal.write(held if slot.unacknowledged else SlotDropped(slot.id))
+        self._context.wake(self._job)
+
+    def acknowledge(self, slot: Slot, outcomes: int) -> None:
+        slot.gateway.acknowledge(outcomes)
+        slot.unacknowledged -= 1
+        if slot.state is SlotState.FREE and not slot.unacknowledged:
+            self._context.journal.write(SlotDropped(slot.id))
+
+    def close(self) -> None:
+        self._rm.remove_application(self.application.id)
+
+    def _add(self, slot: Slot) -> Slot:
+        self.slots[slot.id] = self._context.slots_by_node[slot.node][slot.id] = slot
+        return slot
+
+    def _leave(self, slot: Slot, state: SlotState) -> None:
+        self.recovering -= slot.state is SlotState.RECOVERING
+        slot.transition(state)
+
+    def _unidle(self, slot: Slot) -> None:
+        if self._idle_since.pop(slot, None) is not None and slot.allocation:
+            self._rm.set_idle(slot.allocation, None)
+
+    def _depth(self, slot: Slot) -> int:
+        if slot.stalled or self._task_seconds is None or slot.allocation is None or slot.allocation.releasing:
+            return 1
+        by_time = int(QUEUE_SECONDS / max(self._task_seconds, 1e-6))
+        return max(1, min(by_time, slot.proven_depth, self.depth_limit))

@@ -1,0 +1,31 @@
+"""Regenerates slotyard/wire/v1 from the protos. `make protos` runs it with the pinned tools."""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PROTOS = Path(__file__).resolve().parent
+TARGET = PROTOS.parent / "slotyard" / "wire" / "v1"
+
+
+def main() -> None:
+    sources = sorted(str(path.relative_to(PROTOS)) for path in PROTOS.rglob("*.proto"))
+    env = {**os.environ, "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
+    with tempfile.TemporaryDirectory() as out:
+        plugins = [f"--{name}_out={out}" for name in ("python", "grpc_python", "mypy", "mypy_grpc")]
+        protoc = [sys.executable, "-m", "grpc_tools.protoc", "-I.", *plugins, *sources]
+        subprocess.run(protoc, cwd=PROTOS, env=env, check=True)
+        TARGET.mkdir(exist_ok=True)
+        for stale in TARGET.glob("*_pb2*"):
+            stale.unlink()
+        for generated in Path(out, "slotyard", "v1").iterdir():
+            # Python modules move under slotyard.wire; names on the wire stay slotyard.v1.
+            text = re.sub(r"slotyard\.v1(?= import |\.\w+_pb2)", "slotyard.wire.v1", generated.read_text())
+            (TARGET / generated.name).write_text(text)
+
+
+if __name__ == "__main__":
+    main()

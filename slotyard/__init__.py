@@ -1,0 +1,74 @@
+"""Slotyard: run commands and Python functions on a shared cluster.
+
+The names in `__all__` are the public API. Every submodule is internal.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from slotyard.async_client import AsyncClient, AsyncJob
+    from slotyard.calls.executor import Executor
+    from slotyard.client import Client, Job
+    from slotyard.command import Command
+    from slotyard.errors import (
+        CallFailed,
+        ClusterUnavailable,
+        InvalidRequest,
+        JobFailed,
+        NotFound,
+        PermissionDenied,
+        Refused,
+        SlotyardError,
+        WaitTimeout,
+    )
+    from slotyard.local_cluster import LocalCluster
+    from slotyard.status import JobStatus, NodeStatus, TaskStatus
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AsyncClient",
+    "AsyncJob",
+    "CallFailed",
+    "Client",
+    "ClusterUnavailable",
+    "Command",
+    "Executor",
+    "InvalidRequest",
+    "Job",
+    "JobFailed",
+    "JobStatus",
+    "LocalCluster",
+    "NodeStatus",
+    "NotFound",
+    "PermissionDenied",
+    "Refused",
+    "SlotyardError",
+    "TaskStatus",
+    "WaitTimeout",
+]
+
+# Imported on demand, so that a runner or a keeper, which needs none of them, does not load gRPC.
+_MODULES = {
+    "AsyncClient": "async_client",
+    "AsyncJob": "async_client",
+    "Client": "client",
+    "Command": "command",
+    "Executor": "calls.executor",
+    "Job": "client",
+    "JobStatus": "status",
+    "LocalCluster": "local_cluster",
+    "NodeStatus": "status",
+    "TaskStatus": "status",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name not in __all__:
+            raise AttributeError(f"module 'slotyard' has no attribute {name!r}")
+        return getattr(import_module(f"slotyard.{_MODULES.get(name, 'errors')}"), name)
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

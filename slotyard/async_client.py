@@ -1,0 +1,116 @@
+"""The Client and its jobs for asyncio.
+
+Short calls run in a thread. A wait takes none, so that thousands can be open at once.
+"""
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Self
+
+import grpc
+
+from slotyard import status
+from slotyard.client import Client, Job, require_finished, session_of, time_left
+from slotyard.command import Command
+from slotyard.errors import WaitTimeout
+from slotyard.options import Duration, PathLike
+from slotyard.status import Explanation, JobStatus, NodeStatus, TaskStatus
+from slotyard.wire.session import RETRY_SECONDS, Session
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+
+class AsyncClient:
+    """`Client`, with each method a coroutine."""
+
+    def __init__(
+        self, access: PathLike | None = None, *, address: str | None = None, reconnect_timeout: Duration = 120
+    ) -> None:
+        self._client = Client(access, address=address, reconnect_timeout=reconnect_timeout)
+        self._session = session_of(self._client)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await asyncio.to_thread(self._client.close)
+
+    async def submit(self, command: Command) -> "AsyncJob":
+        return AsyncJob(self._session, await asyncio.to_thread(self._client.submit, command))
+
+    async def job(self, id: int) -> "AsyncJob":
+        return AsyncJob(self._session, await asyncio.to_thread(self._client.job, id))
+
+    async def jobs(self, *, ended: int = 100) -> list[JobStatus]:
+        return await asyncio.to_thread(self._client.jobs, ended=ended)
+
+    async def nodes(self) -> list[NodeStatus]:
+        return await asyncio.to_thread(self._client.nodes)
+
+
+class AsyncJob:
+    """`Job`, with each method a coroutine."""
+
+    def __init__(self, session: Session, job: Job) -> None:
+        self.id = job.id
+        self._session = session
+        self._job = job
+
+    def __repr__(self) -> str:
+        return f"<AsyncJob {self.id}>"
+
+    async def status(self) -> JobStatus:
+        return await asyncio.to_thread(self._job.status)
+
+    async def wait(self, timeout: float | None = None) -> JobStatus:
+        try:
+            async with asyncio.timeout(time_left(None if timeout is None else time.monotonic() + timeout)):
+                return require_finished(await self._ended())
+        except TimeoutError:
+            raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
+
+    async def tasks(self) -> list[TaskStatus]:
+        return await asyncio.to_thread(self._job.tasks)
+
+    async def logs(
+        self, task: int | str | None = None, *, attempt: int | None = None, tail: int | None = None
+    ) -> str:
+        return await asyncio.to_thread(self._job.logs, task, attempt=attempt, tail=tail)
+
+    async def why(self) -> Explanation:
+        return await asyncio.to_thread(self._job.why)
+
+    async def cancel(self, task: int | str | None = None) -> None:
+        await asyncio.to_thread(self._job.cancel, task)
+
+    async def retry(self, *, memory: int | str | None = None, time: Duration | None = None) -> "AsyncJob":
+        return AsyncJob(self._session, await asyncio.to_thread(self._job.retry, memory=memory, time=time))
+
+    async def _ended(self) -> JobStatus:
+        outage = self._session.outage(long=True)
+        while True:
+            try:
+                return status.job_from_wire(await self._wait_once())
+            except grpc.RpcError as failure:
+                outage.endure(failure)
+                await asyncio.sleep(RETRY_SECONDS)
+
+    async def _wait_once(self) -> pb.JobStatus:
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def on_done(_: object) -> None:
+            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+                loop.call_soon_threadsafe(done.set)
+
+        call = self._session.jobs.WaitJob.future(
+            pb.GetJobRequest(id=self.id), metadata=self._session.metadata
+        )
+        call.add_done_callback(on_done)
+        try:
+            await done.wait()
+            return call.result()
+        finally:
+            call.cancel()

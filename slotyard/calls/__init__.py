@@ -1,0 +1,1 @@
+"""The client's side of an Executor. Internal, apart from the Executor itself."""

@@ -1,0 +1,42 @@
+"""The Future of one call."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from typing import TypeVar
+
+from slotyard.calls.packing import Callee
+
+_T = TypeVar("_T")
+
+NO_CALLEE = Callee(b"", b"", ())
+
+
+class CallFuture(Future[_T]):
+    number = -1
+    weight = 0
+    """The bytes that it counts for while it is in flight."""
+    sent = False
+    """The cluster may have it, so only the cluster can say whether it has started."""
+
+    def __init__(
+        self, withdraw: Callable[[Sequence["CallFuture[_T]"]], None], callee: Callee, arguments: bytes
+    ) -> None:
+        super().__init__()
+        self.callee = callee
+        self.arguments = arguments
+        self._withdraw = withdraw
+
+    def cancel(self) -> bool:
+        """True only for a call that never started and never will. This may take a round trip to its node."""
+        if not self.running() and not self.done():
+            self._withdraw([self])
+        return self.cancelled()
+
+    def mark_cancelled(self) -> None:
+        """Any thread may do this. Only the one that settles the future goes on to wake its waiters."""
+        super().cancel()
+
+    def settle_cancelled(self) -> None:
+        # The second step is the one that wakes `wait` and `as_completed`.
+        if super().cancel():
+            self.set_running_or_notify_cancel()

@@ -1,0 +1,163 @@
+"""The Client, and the handle of a submitted job."""
+
+import codecs
+import time
+from collections.abc import Iterator
+from typing import Self
+
+import grpc
+
+from slotyard import limits, log_lines, status
+from slotyard.command import Command, spec_to_submit
+from slotyard.durations import parse_duration
+from slotyard.errors import JobFailed, WaitTimeout
+from slotyard.options import Duration, PathLike, whole_number
+from slotyard.sizes import parse_size
+from slotyard.states import JobState
+from slotyard.status import Explanation, JobStatus, NodeStatus, TaskStatus
+from slotyard.wire.access import Access, find_access
+from slotyard.wire.session import RETRY_SECONDS, Session
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import duration
+
+
+class Client:
+    """A connection to a cluster. It is safe to share between threads.
+
+    `access` is the path of an access file; by default $SLOTYARD_ACCESS, else $SLOTYARD_HOME/access.json.
+    `address` overrides the file's. Waiting for a job or a call outlasts a JobManager that is away for up to
+    `reconnect_timeout`.
+    """
+
+    def __init__(
+        self, access: PathLike | None = None, *, address: str | None = None, reconnect_timeout: Duration = 120
+    ) -> None:
+        found = access if isinstance(access, Access) else find_access(access, address)
+        self._session = Session(found, parse_duration(reconnect_timeout, "reconnect_timeout"))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Closes the connection. Commands run on, and the calls of Executors that use it fail."""
+        self._session.close()
+
+    def submit(self, command: Command) -> "Job":
+        """Returns once the job is in the cluster's journal."""
+        if not isinstance(command, Command):
+            raise TypeError(
+                f"submit takes a Command, not {type(command).__name__}; for functions, use an Executor"
+            )
+        return Job(self._session, self._session.submit(*spec_to_submit(command)).id)
+
+    def job(self, id: int) -> "Job":
+        """The handle of a job that was submitted earlier. Raises NotFound if there is none."""
+        job = Job(self._session, whole_number(id, "a job's id", 0, limits.AMOUNT))
+        job.status()
+        return job
+
+    def jobs(self, *, ended: int = 100) -> list[JobStatus]:
+        """The jobs that have not ended, and the latest `ended` that have, by id."""
+        request = pb.ListJobsRequest(ended=whole_number(ended, "ended", 0, 2**31 - 1))
+        pages = self._session.stream(self._session.jobs.ListJobs, request)
+        return [status.job_from_wire(job) for page in pages for job in page.jobs]
+
+    def nodes(self) -> list[NodeStatus]:
+        response = self._session.call(self._session.jobs.ListNodes, pb.ListNodesRequest())
+        return [status.node_from_wire(node) for node in response.nodes]
+
+
+def session_of(client: Client) -> Session:
+    """For the rest of Slotyard, which uses more of the wire than users are promised."""
+    return client._session
+
+
+class Job:
+    """A submitted job. Get one from `Client.submit` or `Client.job`."""
+
+    def __init__(self, session: Session, id: int) -> None:
+        self.id = id
+        self._session = session
+        self._request = pb.GetJobRequest(id=id)
+
+    def __repr__(self) -> str:
+        return f"<Job {self.id}>"
+
+    def status(self) -> JobStatus:
+        return status.job_from_wire(self._session.call(self._session.jobs.GetJob, self._request))
+
+    def wait(self, timeout: float | None = None) -> JobStatus:
+        """Returns when the job has finished. Raises JobFailed if it fails or is cancelled, or WaitTimeout."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        outage = self._session.outage(long=True)
+        while True:
+            call = self._session.jobs.WaitJob.future(self._request, metadata=self._session.metadata)
+            try:
+                return require_finished(status.job_from_wire(call.result(time_left(deadline))))
+            except grpc.FutureTimeoutError:
+                raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
+            except grpc.RpcError as failure:
+                outage.endure(failure)
+                if deadline is not None and time.monotonic() > deadline:
+                    raise WaitTimeout(f"the JobManager was still away after {timeout:g} s") from None
+                time.sleep(RETRY_SECONDS)
+            finally:
+                call.cancel()
+
+    def tasks(self) -> list[TaskStatus]:
+        """The latest attempt of each task. For an Executor, of the calls that have not ended."""
+        pages = self._session.stream(self._session.jobs.ListTasks, pb.ListTasksRequest(id=self.id))
+        return [status.task_from_wire(task) for page in pages for task in page.tasks]
+
+    def logs(
+        self, task: int | str | None = None, *, attempt: int | None = None, tail: int | None = None
+    ) -> str:
+        """Standard output and error so far, of one task or of all in order."""
+        request = log_lines.logs_request(self.id, task, attempt, tail, follow=False)
+        return "".join(self._text(request))
+
+    def why(self) -> Explanation:
+        """Why tasks are waiting: a `reason` such as "no-room", and a `message` with the numbers."""
+        answer = self._session.call(self._session.jobs.ExplainJob, self._request)
+        return Explanation(answer.reason, answer.message)
+
+    def cancel(self, task: int | str | None = None) -> None:
+        """Starts to cancel the job, or one task. Running tasks get the job's signal and grace."""
+        request = pb.CancelJobRequest(id=self.id, task=log_lines.select_task(task))
+        self._session.call(self._session.jobs.CancelJob, request)
+
+    def retry(self, *, memory: int | str | None = None, time: Duration | None = None) -> "Job":
+        """Submits the failed and cancelled tasks of this ended job as a new job."""
+        request = pb.RetryJobRequest(
+            id=self.id,
+            memory=None if memory is None else parse_size(memory, "memory"),
+            time_limit=None if time is None else duration(parse_duration(time, "time")),
+        )
+        return Job(
+            self._session, self._session.call(self._session.jobs.RetryJob, request, repeatable=False).id
+        )
+
+    def _text(self, request: pb.ReadLogsRequest) -> Iterator[str]:
+        batches = log_lines.read_logs(self._session, request, whole_lines=False)
+        return codecs.iterdecode((piece.data for pieces in batches for piece in pieces), "utf-8", "replace")
+
+
+def require_finished(job: JobStatus) -> JobStatus:
+    if job.state == JobState.FINISHED:
+        return job
+    verb = "failed" if job.state == JobState.FAILED else "was cancelled"
+    error = JobFailed(f"job {job.id} ({job.name}) {verb}: {job.error}", job)
+    if job.failures and job.failures[0].stderr:
+        error.add_note(
+            f"The end of task {job.failures[0].indexes[0]}'s standard error:\n"
+            f"{job.failures[0].stderr.rstrip()}"
+        )
+    raise error
+
+
+def time_left(deadline: float | None) -> float | None:
+    """Never less than a round trip, so that a job which has already ended is seen to have."""
+    return None if deadline is None else max(deadline - time.monotonic(), 0.1)

@@ -1,0 +1,76 @@
+"""What every daemon process does alike: its logs, its event loop, and how it is told to stop."""
+
+import asyncio
+import gc
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+
+import structlog
+import uvloop
+
+from slotyard.processes import PARENT_VARIABLE
+
+
+def run_daemon(main: Callable[[asyncio.Event], Coroutine[None, None, None]], debug: bool) -> None:
+    """Runs `main` with an event that SIGTERM and SIGINT set, as does the end of a LocalCluster's owner."""
+    _configure_logs(debug)
+    with suppress(ValueError, OSError):
+        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65_536)), hard))
+    # Tasks in flight are many small objects with no cycles, which frequent collections only rescan.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 100)
+    uvloop.run(_supervise(main))
+
+
+async def _supervise(main: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> None:
+    stop = asyncio.Event()
+    for number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    parent = os.environ.pop(PARENT_VARIABLE, None)
+    watcher = asyncio.create_task(_stop_with_parent(int(parent), stop)) if parent else None
+    try:
+        await main(stop)
+    finally:
+        if watcher:
+            watcher.cancel()
+
+
+async def _stop_with_parent(parent: int, stop: asyncio.Event) -> None:
+    while os.getppid() == parent:  # noqa: ASYNC110 (no portable event tells of a parent's end)
+        await asyncio.sleep(1)
+    stop.set()
+
+
+async def first_to_end(*duties: Coroutine[None, None, object]) -> None:
+    """Runs the duties until one of them ends, cancels the others, and raises its error if it failed."""
+    tasks = [asyncio.create_task(duty) for duty in duties]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        for task in done:
+            task.result()
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def _configure_logs(debug: bool) -> None:
+    steps: list[structlog.typing.Processor] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+    ]
+    if sys.stderr.isatty():
+        steps.append(structlog.dev.ConsoleRenderer(exception_formatter=structlog.dev.plain_traceback))
+    else:
+        steps += [structlog.processors.format_exc_info, structlog.processors.JSONRenderer()]
+    structlog.configure(
+        processors=steps,
+        wrapper_class=structlog.make_filtering_bound_logger(logging.DEBUG if debug else logging.INFO),
+        logger_factory=structlog.WriteLoggerFactory(sys.stderr),
+    )

@@ -1,0 +1,34 @@
+"""The bounds on what a cluster accepts and keeps. docs/limits.md lists them for users."""
+
+from typing import Final
+
+KIB: Final = 1 << 10
+MIB: Final = 1 << 20
+GIB: Final = 1 << 30
+
+TASKS_PER_JOB: Final = 10_000_000
+INDEX: Final = 2**53 - 1  # The largest integer that every JSON reader keeps exact.
+INDEX_RANGES: Final = 1_000_000
+JOB_BYTES: Final = 128 * MIB
+DESCRIPTOR_BYTES: Final = 4 * MIB
+MESSAGE_BYTES: Final = JOB_BYTES + MIB
+NAME_LENGTH: Final = 256
+ENTRY_BYTES: Final = 64 * KIB
+RETRIES: Final = 10_000
+DURATION_SECONDS: Final = 10 * 365 * 86_400
+AMOUNT: Final = 2**62
+
+INLINE_BYTES: Final = 32 * KIB
+"""A function, argument or result larger than this travels as a blob."""
+VALUE_BYTES: Final = 2 * GIB
+UPLOAD_BYTES: Final = 512 * MIB
+BATCH_BYTES: Final = MIB
+"""Streams cut their messages at about this size, so that none delays a heartbeat."""
+CALLS_IN_FLIGHT: Final = 65_536
+CALL_BYTES_IN_FLIGHT: Final = 64 * MIB
+
+QUEUE_AHEAD: Final = 1024
+"""Tasks in one slot. Their 4-byte tickets fit the smallest pipe that Linux hands out."""
+NODE_LOSSES: Final = 5
+"""A task that loses its node this many times fails, in case it is what kills them."""
+STDERR_TAIL_BYTES: Final = 2 * KIB

@@ -1,0 +1,120 @@
+"""The options that a Command and an Executor share, and how they become a JobSpec."""
+
+import os
+from collections.abc import Mapping
+from datetime import timedelta
+from difflib import get_close_matches
+from pathlib import Path
+from typing import TypedDict
+
+from slotyard import limits, processes
+from slotyard.durations import parse_duration
+from slotyard.errors import InvalidRequest
+from slotyard.signals import parse_signal
+from slotyard.sizes import parse_cpus, parse_size
+from slotyard.wire.checks import check_name, check_word
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import duration, escape
+
+Duration = str | float | timedelta
+PathLike = str | os.PathLike[str]
+
+
+class Options(TypedDict, total=False):
+    """The options of `slotyard submit`. None means the default."""
+
+    name: str | None
+    key: str | None
+    cpus: float | str | None
+    memory: int | str | None
+    resources: Mapping[str, int] | None
+    require: Mapping[str, str] | None
+    wait_for_nodes: bool
+    time: Duration | None
+    retries: int | None
+    max_fails: int | None
+    no_requeue: bool
+    signal: str | int | None
+    grace: Duration | None
+    env: Mapping[str, str] | None
+    clean_env: bool
+    cwd: PathLike | None
+    upload: bool
+    scratch: bool
+    output: PathLike | None
+
+
+def spec_from(options: Options) -> pb.JobSpec:
+    """A spec with one vertex, which has no work yet, and nothing that depends on when it is submitted."""
+    for name in options.keys() - Options.__annotations__.keys():
+        guess = "".join(
+            f" (did you mean {close!r}?)" for close in get_close_matches(name, Options.__annotations__, 1)
+        )
+        raise TypeError(f"unexpected keyword argument {name!r}{guess}")
+    if options.get("scratch") and (options.get("upload") or options.get("cwd")):
+        raise InvalidRequest("scratch runs in an empty directory, so it goes with neither upload nor cwd")
+    spec = pb.JobSpec(wait_for_nodes=bool(options.get("wait_for_nodes")))
+    for field, text in (("name", options.get("name")), ("key", options.get("key"))):
+        if text is not None:
+            check_name(field, text)
+            setattr(spec, field, text)
+    if (max_fails := options.get("max_fails")) is not None:
+        spec.max_fails = whole_number(max_fails, "max_fails", 0, limits.AMOUNT)
+    vertex = spec.vertices.add()
+    _set_resources(vertex, options)
+    _set_ending(vertex.ending, options)
+    vertex.surroundings.clean_env = bool(options.get("clean_env"))
+    vertex.surroundings.output = escape(os.path.expanduser(options.get("output") or ""))
+    for name, value in (options.get("env") or {}).items():
+        vertex.surroundings.env[escape(name)] = escape(str(value))
+    return spec
+
+
+def add_submitter(surroundings: pb.Surroundings, options: Options) -> Path | None:
+    """Adds this process's directory, environment and umask. Returns the directory to upload, if any."""
+    surroundings.umask = processes.current_umask()
+    if options.get("scratch"):
+        return None
+    try:
+        directory = os.path.abspath(os.path.expanduser(options.get("cwd") or os.getcwd()))
+    except FileNotFoundError:
+        raise InvalidRequest("the current directory no longer exists") from None
+    if options.get("upload"):
+        return Path(directory)
+    surroundings.directory = escape(directory)
+    if not surroundings.clean_env:
+        surroundings.inherited_env.update(
+            {escape(name): escape(value) for name, value in os.environ.items() if name}
+        )
+    return None
+
+
+def whole_number(value: int, option: str, least: int, most: int) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
+        raise InvalidRequest(f"{option}: {value!r} must be a whole number from {least} to {most:,}")
+    return int(value)
+
+
+def _set_resources(vertex: pb.Vertex, options: Options) -> None:
+    if (cpus := options.get("cpus")) is not None:
+        vertex.resources.cpus = parse_cpus(cpus, "cpus") / 1000
+    if (memory := options.get("memory")) is not None:
+        vertex.resources.memory = parse_size(memory, "memory")
+    for name, amount in (options.get("resources") or {}).items():
+        check_word("the resource", name)
+        vertex.resources.named[name] = whole_number(amount, f"resource {name}", 0, limits.AMOUNT)
+    for label, value in (options.get("require") or {}).items():
+        check_word("the label", label)
+        check_name(f"the value of label {label}", str(value))
+        vertex.require[label] = str(value)
+
+
+def _set_ending(ending: pb.Ending, options: Options) -> None:
+    if (time := options.get("time")) is not None:
+        ending.time_limit.CopyFrom(duration(parse_duration(time, "time")))
+    if (grace := options.get("grace")) is not None:
+        ending.grace.CopyFrom(duration(parse_duration(grace, "grace")))
+    if (signal := options.get("signal")) is not None:
+        ending.signal = parse_signal(signal, "signal").name
+    ending.retries = whole_number(options.get("retries") or 0, "retries", 0, limits.RETRIES)
+    ending.no_requeue = bool(options.get("no_requeue"))

@@ -1,0 +1,144 @@
+"""How a TaskManager gives tasks to the process that works in a slot, and hears how they ended.
+
+Tasks arrive in batches on a socket, and a 4-byte ticket for each on a pipe. To claim a task, the worker
+reads its ticket. To take tasks back, the TaskManager drains the pipe, which works even while user code
+holds the GIL. An outcome is written before the next claim, so a crash blames exactly one task.
+"""
+
+import os
+import socket
+import struct
+from collections.abc import Callable
+from typing import Final, Generic, TypeVar
+
+import msgspec
+
+VERSION: Final = 1
+TICKET: Final = struct.Struct("=I")
+TICKET_MASK: Final = 0xFFFFFFFF
+_LENGTH: Final = struct.Struct("=I")
+_LONGEST_FRAME: Final = 1 << 26
+
+_T = TypeVar("_T")
+
+Task = tuple[int, int, bytes, int]
+"""Subtask, attempt id, arguments, and the position of its code in the batch."""
+
+
+class Batch(msgspec.Struct, array_like=True, gc=False):
+    first_ticket: int
+    tasks: list[Task]
+    codes: list[bytes]
+
+
+class Detail(msgspec.Struct, gc=False, omit_defaults=True):
+    """The fields of an OutcomeDetail."""
+
+    reason: str = ""
+    message: str = ""
+    exit_code: int | None = None
+    stderr: str = ""
+    blob: str = ""
+    logged: bool = False
+    unstarted: bool = False
+
+
+class Outcome(msgspec.Struct, array_like=True, gc=False):
+    ticket: int
+    started: float
+    ended: float
+    value: bytes = b""
+    detail: Detail | None = None
+
+
+_encode: Final = msgspec.msgpack.Encoder().encode
+
+
+def frame(message: object) -> bytes:
+    body = _encode(message)
+    return _LENGTH.pack(len(body)) + body
+
+
+def wire_text(text: str, limit: int) -> str:
+    """Any text, as valid UTF-8 of at most `limit` characters."""
+    text = text.encode(errors="backslashreplace").decode()
+    return text if len(text) <= limit else text[: limit - 1] + "…"
+
+
+class FrameReader(Generic[_T]):
+    """Cuts a byte stream into typed messages. Bytes that are not such messages raise ValueError."""
+
+    def __init__(self, decoder: "msgspec.msgpack.Decoder[_T]") -> None:
+        self._decode = decoder.decode
+        self._partial = bytearray()
+
+    def feed(self, data: bytes) -> list[_T]:
+        self._partial += data
+        messages, start, size = [], 0, len(self._partial)
+        with memoryview(self._partial) as view:
+            while start + 4 <= size:
+                (length,) = _LENGTH.unpack_from(view, start)
+                if length > _LONGEST_FRAME:
+                    raise ValueError(f"a frame of {length} bytes")
+                if start + 4 + length > size:
+                    break
+                try:
+                    messages.append(self._decode(view[start + 4 : start + 4 + length]))
+                except msgspec.DecodeError as error:
+                    raise ValueError(str(error)) from None
+                start += 4 + length
+        del self._partial[:start]
+        return messages
+
+
+class Inbox(Generic[_T]):
+    """Blocking reads of typed messages from a socket."""
+
+    def __init__(self, source: socket.socket, decoder: "msgspec.msgpack.Decoder[_T]") -> None:
+        self._source = source
+        self._frames = FrameReader(decoder)
+        self.pending: list[_T] = []
+
+    def fill(self) -> None:
+        data = self._source.recv(1 << 18)
+        if not data:
+            raise EOFError
+        self.pending += self._frames.feed(data)
+
+    def next(self) -> _T:
+        while not self.pending:
+            self.fill()
+        return self.pending.pop(0)
+
+
+class TaskSource:
+    """The worker's end. Its methods raise EOFError when the slot is over."""
+
+    def __init__(self, data: socket.socket, tickets: int, wait: Callable[[], object]) -> None:
+        """`wait` blocks until the ticket pipe, which does not block, may be readable."""
+        self.batch = Batch(0, [], [])
+        self._inbox = Inbox(data, msgspec.msgpack.Decoder(Batch))
+        self._send = data.sendall
+        self._tickets = tickets
+        self._wait = wait
+
+    def load_first_batch(self) -> None:
+        """Lets a worker prepare for its tasks before it claims one."""
+        self.batch = self._inbox.next()
+
+    def claim(self) -> tuple[int, Task]:
+        while True:
+            try:
+                raw = os.read(self._tickets, 4)
+                break
+            except BlockingIOError:
+                self._wait()
+        if not raw:
+            raise EOFError
+        (ticket,) = TICKET.unpack(raw)
+        while (position := (ticket - self.batch.first_ticket) & TICKET_MASK) >= len(self.batch.tasks):
+            self.batch = self._inbox.next()
+        return ticket, self.batch.tasks[position]
+
+    def report(self, outcome: Outcome) -> None:
+        self._send(frame(outcome))

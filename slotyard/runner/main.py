@@ -1,0 +1,160 @@
+"""A runner: claims an Executor's calls one by one, and runs them."""
+
+import os
+import pickle
+import select
+import socket
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Final
+
+from slotyard import limits, processes
+from slotyard.attempt_id import attempt_number
+from slotyard.runner import channel, values
+from slotyard.runner.channel import Detail, Outcome, TaskSource, wire_text
+from slotyard.states import Reason
+
+_FUNCTIONS_KEPT: Final = 64
+
+
+def main(version: str, data: str, tickets: str, blobs: str, results: str) -> None:
+    if int(version) != channel.VERSION:
+        sys.exit(
+            f"{sys.executable} has a version of Slotyard that this node's cannot work with; install the "
+            "same on both"
+        )
+    values.blob_directory = blobs
+    for descriptor in (data, tickets):
+        os.set_inheritable(int(descriptor), False)
+    processes.become_subreaper()
+    poller = select.poll()
+    poller.register(int(tickets), select.POLLIN)
+    with suppress(EOFError, ConnectionError):
+        Runner(TaskSource(socket.socket(fileno=int(data)), int(tickets), poller.poll), results).serve()
+
+
+class Runner:
+    def __init__(self, source: TaskSource, results: str) -> None:
+        self._source = source
+        self._results = results
+        self._functions: dict[bytes, Callable[..., object]] = {}
+        self._modules = ""
+
+    def serve(self) -> None:
+        source, pid, attempt_shown = self._source, os.getpid(), None
+        source.load_first_batch()
+        broken = self._initialize(source.batch.codes[0])
+        kept_children = processes.living_children() if processes.may_have_children() else set()
+        while True:
+            ticket, (_, attempt, arguments, code) = source.claim()
+            if attempt != attempt_shown:
+                os.environ["SLOTYARD_ATTEMPT"], attempt_shown = str(attempt_number(attempt)), attempt
+            started = monotonic()
+            detail: Detail | None
+            if broken:
+                value, detail = self._failure(broken, Reason.LAUNCH_FAILED, "the initializer raised ")
+            else:
+                value, detail = self._call(source.batch.codes[code], arguments)
+            _flush_output()
+            if os.getpid() != pid:
+                os._exit(0)  # The call forked, and this is the child.
+            source.report(Outcome(ticket, started, monotonic(), value, detail))
+            if processes.may_have_children() and processes.living_children() - kept_children:
+                # No process outlives its call. The keeper ends them all, and the slot gets a fresh runner.
+                os._exit(0)
+
+    def _initialize(self, code: bytes) -> BaseException | None:
+        try:
+            if pickled := self._open(code).initializer:
+                initializer, arguments = pickle.loads(pickled)
+                initializer(*arguments)
+        except BaseException as error:
+            return error
+        finally:
+            values.initializer_done()
+        return None
+
+    def _call(self, code: bytes, arguments: bytes) -> tuple[bytes, Detail | None]:
+        try:
+            function = self._functions.get(code)
+            if function is None:
+                function = self._load(code)
+            args, kwargs = pickle.loads(arguments)
+            result = function(*args, **kwargs)
+        except BaseException as error:
+            return self._failure(error, Reason.EXCEPTION)
+        try:
+            value = values.dumps(result)
+            return (
+                (value, None) if len(value) <= limits.INLINE_BYTES else (b"", Detail(blob=self._store(value)))
+            )
+        except BaseException as error:
+            error.add_note(
+                f"The call returned, but its result, of type {type(result).__name__}, could not be sent back."
+            )
+            return self._failure(error, Reason.EXCEPTION)
+
+    def _load(self, code: bytes) -> Callable[..., object]:
+        if len(self._functions) >= _FUNCTIONS_KEPT:
+            del self._functions[next(iter(self._functions))]
+        function: Callable[..., object] = pickle.loads(self._open(code).function)
+        self._functions[code] = function
+        return function
+
+    def _open(self, code: bytes) -> values.Code:
+        opened = values.Code(*pickle.loads(code))
+        archive = os.path.join(values.blob_directory, opened.modules)
+        if opened.modules and archive != self._modules:
+            # Last, so that a module which the node has at the submitter's path is used from there.
+            with suppress(ValueError):
+                sys.path.remove(self._modules or archive)
+            sys.path.append(archive)
+            for name, module in list(sys.modules.items()) if self._modules else ():
+                if f"{self._modules}/{name.replace('.', '/')}" in vars(module).get("__path__", ()):
+                    module.__path__ = [f"{archive}/{name.replace('.', '/')}"]
+            self._modules = archive
+        return opened
+
+    def _store(self, value: bytes) -> str:
+        from pathlib import Path
+
+        from slotyard.blobs import BlobWriter, check_value_size
+
+        check_value_size("the result", len(value))
+        with BlobWriter(Path(self._results)) as blob:
+            blob.write(value)
+            # Unpickling stops before these bytes. They let equal results be deleted one by one.
+            blob.write(os.urandom(16))
+            return blob.finish()
+
+    def _failure(self, error: BaseException, reason: Reason, prefix: str = "") -> tuple[bytes, Detail]:
+        import traceback
+
+        from tblib import pickling_support
+
+        if type(error) is ModuleNotFoundError and "(on node " not in str(error):
+            where = f"on node {os.environ.get('SLOTYARD_NODE')}, in {sys.executable}"
+            error.msg = f"{error.msg} ({where}); install it there, or ship local code with upload=True"
+            error.args = (error.msg,)
+        described = traceback.TracebackException.from_exception(error)
+        text = wire_text("".join(described.format()), sys.maxsize)[-limits.STDERR_TAIL_BYTES :]
+        headline = next((line for line in described.format_exception_only() if not line.startswith(" ")), "")
+        detail = Detail(reason, wire_text(prefix + headline.strip(), 300), stderr=text)
+        try:
+            pickling_support.install(error)
+            value = values.dumps(error)
+            if len(value) > limits.INLINE_BYTES:
+                value, detail.blob = b"", self._store(value)
+        except BaseException:
+            value = b""  # The client raises CallFailed, with the description above.
+        return value, detail
+
+
+def _flush_output() -> None:
+    try:
+        sys.stdout.flush()
+        sys.stderr.flush()
+    except (AttributeError, OSError, ValueError):
+        pass  # The call has closed or replaced them.

@@ -1,0 +1,48 @@
+"""Reads and prints amounts of memory and CPU as people write them."""
+
+import math
+import re
+from fractions import Fraction
+from typing import Final
+
+from slotyard import limits
+from slotyard.errors import InvalidRequest
+
+NUMBER: Final = r"(?:[0-9]{1,20}(?:\.[0-9]{0,20})?|\.[0-9]{1,20})"
+_SIZE: Final = re.compile(rf"({NUMBER})\s*(?:([kmgtp])(i?))?(b?)", re.IGNORECASE | re.ASCII)
+
+
+def parse_size(value: str | int, option: str) -> int:
+    """Bytes, from a size such as "4Gi" (binary) or "4G" (decimal)."""
+    match = _SIZE.fullmatch(str(value).strip())
+    if match is None:
+        raise InvalidRequest(f"{option}: {value!r} is not a size; write it like 512Mi, 4Gi or 4G")
+    number, prefix, binary, byte = match.groups()
+    power = "kmgtp".index(prefix.lower()) + 1 if prefix else 0
+    size: int = math.ceil(Fraction(number) * (1024 if binary else 1000) ** power)
+    if not prefix and not byte and 0 < size < limits.MIB:
+        raise InvalidRequest(
+            f"{option}: {value} could mean {number} bytes or, as in Slurm, {number} megabytes\n"
+            f"add a unit, as in {number}Mi or {number}Gi"
+        )
+    if size > limits.AMOUNT:
+        raise InvalidRequest(f"{option}: {value} is too large")
+    return size
+
+
+def format_size(size: int) -> str:
+    for power, unit in ((4, "Ti"), (3, "Gi"), (2, "Mi"), (1, "Ki")):
+        if size >= 1024**power:
+            return f"{size / 1024**power:.1f}".removesuffix(".0") + unit
+    return f"{size}B"
+
+
+def parse_cpus(value: float | str, option: str) -> int:
+    """Thousandths of a CPU."""
+    try:
+        cpus = float(value)
+    except (TypeError, ValueError):
+        raise InvalidRequest(f"{option}: {value!r} is not a number of CPUs, such as 2 or 0.5") from None
+    if not 0.001 <= cpus <= 1_000_000:
+        raise InvalidRequest(f"{option}: {value} must be between 0.001 and 1,000,000")
+    return round(cpus * 1000)

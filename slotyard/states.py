@@ -1,0 +1,47 @@
+"""The states of jobs and tasks, and the reasons why a task ends, by the names that users see."""
+
+from enum import StrEnum
+from typing import Final
+
+
+class JobState(StrEnum):
+    """FINISHED, FAILED and CANCELED are final."""
+
+    CREATED = "CREATED"
+    RUNNING = "RUNNING"
+    RESTARTING = "RESTARTING"
+    FAILING = "FAILING"
+    CANCELLING = "CANCELLING"
+    FINISHED = "FINISHED"
+    FAILED = "FAILED"
+    CANCELED = "CANCELED"
+
+
+class TaskState(StrEnum):
+    """The state of one attempt. FINISHED, FAILED and CANCELED are final."""
+
+    CREATED = "CREATED"
+    SCHEDULED = "SCHEDULED"
+    DEPLOYING = "DEPLOYING"
+    INITIALIZING = "INITIALIZING"
+    RUNNING = "RUNNING"
+    CANCELING = "CANCELING"
+    FINISHED = "FINISHED"
+    FAILED = "FAILED"
+    CANCELED = "CANCELED"
+
+
+class Reason(StrEnum):
+    """Why an attempt did not finish."""
+
+    EXIT_CODE = "exit-code"
+    SIGNAL = "signal"
+    TIME_LIMIT = "time-limit"
+    NODE_LOST = "node-lost"
+    CANCELED = "canceled"
+    LAUNCH_FAILED = "launch-failed"
+    EXCEPTION = "exception"
+
+
+ENDED: Final = frozenset({"FINISHED", "FAILED", "CANCELED"})
+"""The final states, which jobs and tasks spell alike."""

@@ -1,0 +1,182 @@
+"""What a cluster reports. Field names are those of `--json`."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from datetime import UTC, datetime
+
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from slotyard.resources import as_json
+from slotyard.states import JobState, TaskState
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import resources_from_wire
+
+Amounts = dict[str, float]
+"""Resources by name: "cpus", "memory" in bytes, "gpus", and any named ones."""
+
+
+@dataclass(frozen=True, slots=True)
+class Allocation:
+    id: str
+    node: str
+    requested: Amounts
+    granted: Amounts
+
+
+@dataclass(frozen=True, slots=True)
+class FailureGroup:
+    """Tasks that failed in the same way, with the node and the end of standard error of the first."""
+
+    reason: str
+    message: str
+    count: int
+    indexes: list[int]
+    node: str | None
+    stderr: str
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    """A job at one moment. `state` is a string such as "RUNNING", and `tasks` counts tasks by state."""
+
+    id: int
+    name: str
+    user: str
+    queue: str
+    state: str
+    error: str | None
+    timestamps: dict[str, datetime]
+    tasks: dict[str, int]
+    allocations: list[Allocation]
+    failures: list[FailureGroup]
+    command: list[str]
+    resources: Amounts
+    code: str
+    directory: str | None
+    node_directories: dict[str, str]
+    retry_of: int | None
+
+
+@dataclass(frozen=True, slots=True)
+class TaskStatus:
+    """The latest attempt of one task."""
+
+    vertex: str
+    index: int
+    entry: str | None
+    attempt: int
+    state: str
+    node: str | None
+    exit_code: int | None
+    reason: str | None
+    message: str | None
+    started: datetime | None
+    ended: datetime | None
+    peak_memory: int | None = None
+    """None where the node cannot tell, which today is everywhere."""
+
+
+@dataclass(frozen=True, slots=True)
+class Hardware:
+    cpu_cores: int
+    physical_memory: int
+    free_memory: int
+    platform: str
+
+
+@dataclass(frozen=True, slots=True)
+class NodeStatus:
+    """A TaskManager. `state` is "ALIVE", "DISCONNECTED" or "DEAD"."""
+
+    name: str
+    state: str
+    slots: int
+    free_slots: int
+    capacity: Amounts
+    allocated: Amounts
+    hardware: Hardware
+    enforcement: str
+    labels: dict[str, str]
+    host: str
+    warnings: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class Explanation:
+    reason: str
+    message: str
+
+
+def job_from_wire(job: pb.JobStatus) -> JobStatus:
+    return JobStatus(
+        id=job.id,
+        name=job.name,
+        user=job.user,
+        queue=job.queue,
+        state=pb.JobState.Name(job.state).removeprefix("JOB_STATE_"),
+        error=job.error or None,
+        timestamps={
+            state.value: _time(job.timestamps[state]) for state in JobState if state in job.timestamps
+        },
+        tasks={state.value: job.tasks[state] for state in TaskState if state in job.tasks},
+        allocations=[
+            Allocation(each.id, each.node, _amounts(each.requested), _amounts(each.granted))
+            for each in job.allocations
+        ],
+        failures=[
+            FailureGroup(
+                each.reason, each.message, each.count, each.indexes[:], each.node or None, each.stderr
+            )
+            for each in job.failures
+        ],
+        command=job.command[:],
+        resources=_amounts(job.resources),
+        code=job.code,
+        directory=job.directory or None,
+        node_directories=dict(sorted(job.node_directories.items())),
+        retry_of=job.retry_of or None,
+    )
+
+
+def task_from_wire(task: pb.Task) -> TaskStatus:
+    return TaskStatus(
+        vertex=task.vertex,
+        index=task.index,
+        entry=task.entry if task.HasField("entry") else None,
+        attempt=task.attempt,
+        state=pb.TaskState.Name(task.state).removeprefix("TASK_STATE_"),
+        node=task.node or None,
+        exit_code=task.exit_code if task.HasField("exit_code") else None,
+        reason=task.reason or None,
+        message=task.message or None,
+        started=_time(task.started) if task.HasField("started") else None,
+        ended=_time(task.ended) if task.HasField("ended") else None,
+    )
+
+
+def node_from_wire(node: pb.Node) -> NodeStatus:
+    hardware = node.hardware
+    return NodeStatus(
+        name=node.name,
+        state=node.state,
+        slots=node.slots,
+        free_slots=node.free_slots,
+        capacity=_amounts(node.capacity),
+        allocated=_amounts(node.allocated),
+        hardware=Hardware(
+            hardware.cpu_cores, hardware.physical_memory, hardware.free_memory, hardware.platform
+        ),
+        enforcement=node.enforcement,
+        labels=dict(sorted(node.labels.items())),
+        host=node.host,
+        warnings=node.warnings[:],
+    )
+
+
+def _amounts(resources: pb.Resources) -> Amounts:
+    return as_json(resources_from_wire(resources))
+
+
+def _time(timestamp: Timestamp) -> datetime:
+    return datetime.fromtimestamp(timestamp.seconds, UTC).replace(microsecond=timestamp.nanos // 1000)

@@ -1,0 +1,142 @@
+"""The rules that a JobSpec must meet. The client applies them for a quick error, and the JobManager again."""
+
+import math
+import re
+from typing import Final
+
+from slotyard import limits
+from slotyard.blobs import check_blob_name
+from slotyard.errors import InvalidRequest
+from slotyard.indexes import Indexes
+from slotyard.signals import parse_signal
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import seconds_of, unescape
+
+_WORD: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}")
+_BUILT_IN: Final = {"cpu": "cpus", "cpus": "cpus", "vcore": "cpus", "memory": "memory"}
+
+
+def check_spec(spec: pb.JobSpec) -> None:
+    if (size := spec.ByteSize()) > limits.JOB_BYTES:
+        raise InvalidRequest(
+            f"the job takes {size:,} bytes, and the limit on a job's size is {limits.JOB_BYTES:,}"
+        )
+    check_name("name", spec.name)
+    check_name("key", spec.key)
+    if spec.max_fails < 0:
+        raise InvalidRequest("max_fails must be 0 or more")
+    if len(spec.vertices) != 1:
+        raise InvalidRequest(f"a job has exactly one vertex, and this one has {len(spec.vertices)}")
+    vertex = spec.vertices[0]
+    if (size := vertex.ByteSize() - vertex.array.ByteSize()) > limits.DESCRIPTOR_BYTES:
+        raise InvalidRequest(
+            f"the command and its environment take {size:,} bytes, and their limit is "
+            f"{limits.DESCRIPTOR_BYTES:,}"
+        )
+    if vertex.name:
+        check_word("the vertex's name", vertex.name)
+    if vertex.throttle < 0:
+        raise InvalidRequest("throttle must be 1 or more")
+    for label, value in vertex.require.items():
+        check_word("the label", label)
+        check_name(f"the value of label {label}", value)
+    _check_work(vertex)
+    check_resources(vertex.resources)
+    _check_ending(vertex.ending)
+    _check_surroundings(vertex.surroundings)
+
+
+def check_name(what: str, name: str) -> None:
+    if len(name) > limits.NAME_LENGTH:
+        raise InvalidRequest(f"{what} has {len(name)} characters, and the limit is {limits.NAME_LENGTH}")
+    if re.search(r"[\x00-\x1f\x7f-\x9f\ud800-\udfff]", name):
+        raise InvalidRequest(f"{what} holds a control character: {name!r}")
+
+
+def check_word(what: str, word: str) -> None:
+    if not _WORD.fullmatch(word):
+        raise InvalidRequest(
+            f"{what} {word[:140]!r} must be 1 to 128 letters, digits and `_./-`, from a letter or digit"
+        )
+
+
+def check_resources(resources: pb.Resources) -> None:
+    if not math.isfinite(resources.cpus) or (resources.cpus and not 0.001 <= resources.cpus <= 1_000_000):
+        raise InvalidRequest(f"cpus: {resources.cpus} must be between 0.001 and 1,000,000")
+    if not 0 <= resources.memory <= limits.AMOUNT:
+        raise InvalidRequest(f"memory: {resources.memory} is out of range")
+    for name, amount in resources.named.items():
+        check_word("the resource", name)
+        if name in _BUILT_IN:
+            raise InvalidRequest(f"{name} is not a named resource; it has its own option, {_BUILT_IN[name]}")
+        if not 0 <= amount <= limits.AMOUNT:
+            raise InvalidRequest(f"resource {name}: {amount} is out of range")
+
+
+def indexes_of(vertex: pb.Vertex) -> Indexes:
+    """The indexes of a command's tasks."""
+    array = vertex.array
+    if not vertex.HasField("array"):
+        return Indexes([range(1)])
+    if any(part.step < 0 or part.last < part.first for part in array.ranges):
+        raise InvalidRequest("each range of an array must count upwards")
+    ranges = [range(part.first, part.last + 1, part.step or 1) for part in array.ranges]
+    indexes = Indexes(ranges or [range(len(array.entries))])
+    if array.entries and len(array.entries) != len(indexes):
+        raise InvalidRequest(f"the array has {len(indexes):,} indexes and {len(array.entries):,} entries")
+    return indexes
+
+
+def _check_work(vertex: pb.Vertex) -> None:
+    if vertex.HasField("calls"):
+        if vertex.HasField("array"):
+            raise InvalidRequest("an Executor has no array: each call is a task")
+        for text in (vertex.calls.interpreter, vertex.calls.directory, *vertex.calls.path):
+            unescape(text)
+        return
+    if not vertex.command.argv or not vertex.command.argv[0]:
+        raise InvalidRequest("the command is empty")
+    for argument in vertex.command.argv:
+        unescape(argument)
+    indexes_of(vertex)
+    if vertex.array.task_count < 0:
+        raise InvalidRequest("task_count must be 0 or more")
+    for number, entry in enumerate(vertex.array.entries):
+        if ("\0" in entry or len(entry) > limits.ENTRY_BYTES // 4) and len(
+            unescape(entry)
+        ) > limits.ENTRY_BYTES:
+            raise InvalidRequest(
+                f"entry {number} passes the limit of {limits.ENTRY_BYTES:,} bytes on an entry"
+            )
+
+
+def _check_ending(ending: pb.Ending) -> None:
+    if ending.HasField("time_limit") and not 0 < seconds_of(ending.time_limit) <= limits.DURATION_SECONDS:
+        raise InvalidRequest("time must be above zero, and at most ten years")
+    if not 0 <= seconds_of(ending.grace) <= limits.DURATION_SECONDS:
+        raise InvalidRequest("grace must be between zero and ten years")
+    if not 0 <= ending.retries <= limits.RETRIES:
+        raise InvalidRequest(f"retries must be between 0 and the limit of {limits.RETRIES:,}")
+    if ending.no_requeue and ending.retries:
+        raise InvalidRequest("no-requeue means that a task never starts twice, so it cannot have retries")
+    if ending.signal:
+        parse_signal(ending.signal, "signal")
+
+
+def _check_surroundings(surroundings: pb.Surroundings) -> None:
+    if surroundings.directory and not unescape(surroundings.directory).startswith(b"/"):
+        raise InvalidRequest(f"the directory {surroundings.directory!r} must be an absolute path")
+    if surroundings.upload:
+        check_blob_name(surroundings.upload)
+        if surroundings.directory:
+            raise InvalidRequest("a task runs in a directory or in an upload, not both")
+    if surroundings.umask > 0o777:
+        raise InvalidRequest(f"the umask {surroundings.umask:o} is out of range")
+    unescape(surroundings.output)
+    for name, value in (*surroundings.inherited_env.items(), *surroundings.env.items()):
+        if not name or b"=" in unescape(name):
+            raise InvalidRequest(f"{name!r} cannot be the name of an environment variable")
+        try:
+            unescape(value)
+        except InvalidRequest:
+            raise InvalidRequest(f"the environment variable {name} holds a NUL character") from None

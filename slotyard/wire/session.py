@@ -1,0 +1,212 @@
+"""A client's connection to a JobManager: its calls, their errors, and patience across a restart."""
+
+import getpass
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Final, TypeVar
+
+import grpc
+
+from slotyard.blobs import CHUNK_BYTES
+from slotyard.errors import ClusterUnavailable, SlotyardError
+from slotyard.wire import channels
+from slotyard.wire.access import Access
+from slotyard.wire.v1 import blobs_pb2, blobs_pb2_grpc, calls_pb2_grpc, jobs_pb2, jobs_pb2_grpc
+
+_Request = TypeVar("_Request")
+_Response = TypeVar("_Response")
+
+CALL_SECONDS: Final = 60
+RETRY_SECONDS: Final = 0.1
+_BRIEF_PATIENCE: Final = 3.0
+
+
+class Outage:
+    """Decides, each time a call finds the JobManager away, whether to try again."""
+
+    def __init__(self, session: "Session", patience: float) -> None:
+        self._session = session
+        self._patience = patience
+        self._since: float | None = None
+        self._last_try = 0.0
+
+    def over(self) -> None:
+        self._since, self._session.has_answered = None, True
+
+    def endure(self, failure: grpc.RpcError) -> None:
+        """Returns if the call should be made again, and otherwise raises the failure as Slotyard's error."""
+        error = self._session.error(failure)
+        # A cluster that has never answered is more likely a mistake than a restart.
+        if (
+            not isinstance(error, ClusterUnavailable)
+            or not self._session.has_answered
+            or self._session.closed
+        ):
+            raise error from None
+        # A long call that had got through ends one outage, and its break begins another.
+        if self._since is None or (
+            _got_through(failure) and time.monotonic() - self._last_try > _BRIEF_PATIENCE
+        ):
+            self._since = time.monotonic()
+            self._session.on_outage()
+        self._last_try = time.monotonic()
+        if self._last_try - self._since >= self._patience:
+            raise error from None
+
+
+class Session:
+    def __init__(self, access: Access, reconnect_timeout: float) -> None:
+        self.access = access
+        self.metadata = channels.metadata(access)
+        self.reconnect_timeout = reconnect_timeout
+        self.has_answered = False
+        self.closed = False
+        self.on_outage: Callable[[], None] = lambda: None
+        self._channels = [channels.open_channel(access)]
+        self._jobs = jobs_pb2_grpc.JobsStub(self._channels[0])
+
+    @property
+    def jobs(self) -> jobs_pb2_grpc.JobsStub:
+        self._require_open()
+        return self._jobs
+
+    @property
+    def calls(self) -> calls_pb2_grpc.CallsStub:
+        self._require_open()
+        return calls_pb2_grpc.CallsStub(self._channels[0])
+
+    @cached_property
+    def blobs(self) -> blobs_pb2_grpc.BlobsStub:
+        """On a connection of its own, so that large values do not delay small messages."""
+        self._channels.append(channels.open_channel(self.access))
+        return blobs_pb2_grpc.BlobsStub(self._channels[-1])
+
+    def close(self) -> None:
+        self.closed = True
+        for channel in self._channels:
+            channel.close()
+
+    def error(self, failure: grpc.RpcError) -> SlotyardError:
+        return (
+            ClusterUnavailable("the client is closed")
+            if self.closed
+            else channels.to_error(failure, self.access.address)
+        )
+
+    def outage(self, long: bool) -> Outage:
+        return Outage(self, self.reconnect_timeout if long else min(self.reconnect_timeout, _BRIEF_PATIENCE))
+
+    def persist(
+        self, attempt: Callable[[], _Response], long: bool = False, repeatable: bool = True
+    ) -> _Response:
+        outage = self.outage(long)
+        while True:
+            try:
+                response = attempt()
+            except grpc.RpcError as failure:
+                if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED or (
+                    not repeatable and _got_through(failure)
+                ):
+                    raise self.error(failure) from None
+                outage.endure(failure)
+                time.sleep(RETRY_SECONDS)
+            else:
+                outage.over()
+                return response
+
+    def call(
+        self,
+        method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]",
+        request: _Request,
+        repeatable: bool = True,
+    ) -> _Response:
+        return self.persist(
+            lambda: method(request, metadata=self.metadata, timeout=CALL_SECONDS), repeatable=repeatable
+        )
+
+    def stream(
+        self,
+        method: "grpc.UnaryStreamMultiCallable[_Request, _Response]",
+        request: _Request,
+        resumable: bool = False,
+    ) -> Iterator[_Response]:
+        """A resumable stream is opened again after a break, with `request` as it is then."""
+        outage, begun = self.outage(resumable), False
+        while True:
+            responses = method(request, metadata=self.metadata)
+            try:
+                for response in responses:
+                    begun = True
+                    outage.over()
+                    yield response
+                return
+            except grpc.RpcError as failure:
+                if begun and not resumable:
+                    raise self.error(failure) from None
+                outage.endure(failure)
+                time.sleep(RETRY_SECONDS)
+            finally:
+                responses.cancel()
+
+    def submit(self, spec: jobs_pb2.JobSpec, upload: Path | None) -> jobs_pb2.SubmitJobResponse:
+        if upload:
+            spec.vertices[0].surroundings.upload = self._upload(upload)
+        return self.call(
+            self.jobs.SubmitJob, jobs_pb2.SubmitJobRequest(spec=spec, user=_user()), repeatable=bool(spec.key)
+        )
+
+    def put_blob(self, job: int, chunks: Callable[[], Iterable[bytes]]) -> str:
+        def attempt() -> blobs_pb2.BlobRef:
+            self._require_open()
+            return self.blobs.PutBlob(
+                (blobs_pb2.BlobChunk(job=job, data=data) for data in chunks()), metadata=self.metadata
+            )
+
+        return self.persist(attempt, long=True).name
+
+    def get_blob(self, job: int, name: str) -> bytearray:
+        def attempt() -> bytearray:
+            self._require_open()
+            data = bytearray()
+            for chunk in self.blobs.GetBlob(blobs_pb2.BlobRef(job=job, name=name), metadata=self.metadata):
+                data += chunk.data
+            return data
+
+        return self.persist(attempt, long=True)
+
+    def delete_blob(self, job: int, name: str) -> None:
+        self._require_open()
+        self.call(self.blobs.DeleteBlob, blobs_pb2.BlobRef(job=job, name=name))
+
+    def _upload(self, directory: Path) -> str:
+        from slotyard.snapshot import pack
+
+        with tempfile.TemporaryFile() as archive:
+            pack(directory, archive)
+
+            def chunks() -> Iterator[bytes]:
+                archive.seek(0)
+                return iter(lambda: archive.read(CHUNK_BYTES), b"")
+
+            return self.put_blob(0, chunks)
+
+    def _require_open(self) -> None:
+        if self.closed:
+            raise ClusterUnavailable("the client is closed")
+
+
+def _got_through(failure: grpc.RpcError) -> bool:
+    """False only when the request certainly never left."""
+    return not (failure.details() or "").startswith(
+        ("failed to connect", "errors resolving", "DNS resolution")
+    )
+
+
+def _user() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):
+        return ""

@@ -1,0 +1,1 @@
+"""Code generated from protos/slotyard/v1 by `make protos`."""

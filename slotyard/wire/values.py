@@ -1,0 +1,77 @@
+"""Converts small values between Python and the wire."""
+
+import os
+import re
+from typing import Final
+
+from google.protobuf.duration_pb2 import Duration
+from google.protobuf.timestamp_pb2 import Timestamp
+
+from slotyard.errors import InvalidRequest
+from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+_SURROGATE: Final = re.compile("[\udc80-\udcff]")
+_ESCAPE: Final = re.compile(rb"\0([89a-fA-F][0-9a-fA-F])")
+
+
+def escape(text: str) -> str:
+    """Text from the operating system, as valid UTF-8. It cannot hold NUL, so NUL marks other bytes."""
+    if "\0" in text:
+        raise InvalidRequest(f"{text[:60]!r} holds a NUL character, which no argument, path or variable can")
+    if text.isascii():
+        return text
+    try:
+        text = os.fsencode(text).decode(errors="surrogateescape")
+    except UnicodeEncodeError as error:
+        raise InvalidRequest(f"{text[:60]!r} cannot be passed to a program: {error.reason}") from None
+    return _SURROGATE.sub(lambda match: f"\0{ord(match[0]) & 0xFF:02x}", text)
+
+
+def unescape(text: str) -> bytes:
+    data = text.encode()
+    if b"\0" in data:
+        data = _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), data)
+        if b"\0" in data:
+            raise InvalidRequest(
+                f"{text[:60]!r} holds a NUL character, which no argument, path or variable can"
+            )
+    return data
+
+
+def readable(text: str) -> str:
+    """Escaped text for people to read."""
+    return unescape(text).decode(errors="backslashreplace")
+
+
+def resources_to_wire(resources: Resources) -> pb.Resources:
+    named = {name: amount for name, amount in resources.items() if name not in (VCORE, MEMORY)}
+    return pb.Resources(cpus=resources[VCORE] / 1000, memory=resources[MEMORY], named=named)
+
+
+def resources_from_wire(message: pb.Resources) -> Resources:
+    return Resources(
+        {VCORE: round(message.cpus * 1000), MEMORY: message.memory, **dict(sorted(message.named.items()))}
+    )
+
+
+def duration(seconds: float) -> Duration:
+    whole, nanos = divmod(round(seconds * 1e9), 10**9)
+    return Duration(seconds=whole, nanos=nanos)
+
+
+def timestamp(seconds: float) -> Timestamp:
+    whole, micros = divmod(round(seconds * 1e6), 10**6)
+    return Timestamp(seconds=whole, nanos=micros * 1000)
+
+
+def seconds_of(message: Duration | Timestamp) -> float:
+    return message.seconds + message.nanos / 1e9
+
+
+def range_to_wire(indexes: range) -> pb.IndexRange:
+    return pb.IndexRange(first=indexes[0], last=indexes[-1], step=indexes.step if len(indexes) > 1 else 0)
+
+
+def task_state_to_wire(state: str) -> pb.TaskState.ValueType:
+    return pb.TaskState.Value(f"TASK_STATE_{state}")

@@ -1,0 +1,1 @@
+"""The `slotyard` command. Internal: its verbs and flags are the public API."""

@@ -1,0 +1,110 @@
+"""Stays with a running job for `slotyard run`: its output, its progress, and Ctrl-C."""
+
+import signal
+import sys
+import threading
+from contextlib import suppress
+from typing import Final
+
+from slotyard import log_lines
+from slotyard.client import Client, session_of
+from slotyard.errors import JobFailed, SlotyardError
+from slotyard.states import ENDED, JobState
+from slotyard.status import job_from_wire
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard_cli import wording
+from slotyard_cli.progress import Screen
+from slotyard_cli.terminal import complain
+
+_EXPLAIN_AFTER_SECONDS: Final = 2
+
+
+def interrupt_on_termination() -> None:
+    """`timeout`, a CI system and a closed terminal should cancel the job just as Ctrl-C does."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    for number in (signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
+
+
+class Attached:
+    def __init__(self, client: Client, job: int, temporary: bool) -> None:
+        self._session = session_of(client)
+        self._job = client.job(job)
+        self._temporary = temporary
+        self._count = sum(self._job.status().tasks.values())
+        self._screen = Screen()
+        self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True)
+        self._session.on_outage = lambda: self._screen.say(
+            "slotyard: lost the JobManager; waiting for it to come back"
+        )
+
+    def see_through(self) -> int:
+        """Returns the exit status."""
+        over = threading.Event()
+        # Never joined: it may be inside a call, which ends when the client closes.
+        threading.Thread(target=self._watch, args=(over,), daemon=True).start()
+        try:
+            interrupted = self._follow()
+            try:
+                status = self._job.wait()
+            except JobFailed as failure:
+                status = failure.status
+        finally:
+            over.set()
+            self._screen.close()
+        if status.state == JobState.FINISHED:
+            return 0
+        hint = (
+            f"\nto run them again: slotyard retry {status.id}"
+            if self._count > 1 and not self._temporary
+            else ""
+        )
+        complain("error", wording.ending(status, with_stderr=False) + ("" if interrupted else hint))
+        return 130 if interrupted else self._exit_status()
+
+    def _follow(self) -> bool:
+        """Returns whether it was interrupted."""
+        try:
+            self._copy_output()
+        except BrokenPipeError:
+            self._job.cancel()
+            raise
+        except KeyboardInterrupt:
+            self._job.cancel()
+            self._screen.say(
+                f"slotyard: cancelling job {self._job.id}; press Ctrl-C again to stop waiting for it"
+            )
+            self._copy_output()
+            return True
+        return False
+
+    def _copy_output(self) -> None:
+        for pieces in log_lines.read_logs(self._session, self._request, whole_lines=self._count > 1):
+            self._screen.write(pieces)
+
+    def _watch(self, over: threading.Event) -> None:
+        # The main thread meets the same errors, and reports them.
+        with suppress(SlotyardError, ValueError):
+            if self._count > 1 and sys.stderr.isatty():
+                threading.Thread(target=self._show_progress, daemon=True).start()
+            said = ""
+            while not over.wait(_EXPLAIN_AFTER_SECONDS):
+                if wording.job_word(self._job.status()) == "waiting":
+                    why = self._job.why()
+                    if why.reason not in (said, "not-waiting"):
+                        self._screen.say(f"slotyard: job {self._job.id} is waiting: {why.message}")
+                        said = why.reason
+
+    def _show_progress(self) -> None:
+        request = pb.GetJobRequest(id=self._job.id)
+        with suppress(SlotyardError, ValueError):
+            for message in self._session.stream(self._session.jobs.WatchJob, request, resumable=True):
+                status = job_from_wire(message)
+                done = sum(count for state, count in status.tasks.items() if state in ENDED)
+                self._screen.show_progress(done, self._count, wording.task_counts(status))
+
+    def _exit_status(self) -> int:
+        if self._count > 1:
+            return 1
+        return self._job.tasks()[0].exit_code or 1

@@ -1,0 +1,182 @@
+"""The verbs that run a daemon in the foreground, and the one that checks on it."""
+
+import re
+import socket
+from functools import partial
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from slotyard import limits, processes
+from slotyard.durations import parse_duration
+from slotyard.errors import ClusterUnavailable, InvalidRequest
+from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.sizes import parse_cpus, parse_size
+from slotyard.wire.access import Access, find_access, home
+from slotyard_cli.flags import AccessFile, Address, Debug, amounts, pairs
+
+_HEALTH_SECONDS = 5
+
+
+def _flag(name: str, metavar: str, help: str, least: int | None = None, most: int | None = None) -> object:
+    variable = "SLOTYARD_OPT_" + name.removeprefix("--").upper().replace("-", "_")
+    return typer.Option(name, metavar=metavar, help=help, envvar=variable, min=least, max=most)
+
+
+DaemonDebug = Annotated[
+    bool, typer.Option("--debug", envvar="SLOTYARD_OPT_DEBUG", help="Log more, and show tracebacks.")
+]
+
+
+def jobmanager(
+    state_dir: Annotated[
+        Path | None,
+        _flag("--state-dir", "DIR", "For the journal and the access file. [default: $SLOTYARD_HOME]"),
+    ] = None,
+    host: Annotated[
+        str, _flag("--host", "HOST", "The address to listen on. Beyond loopback, TLS is on.")
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, _flag("--port", "PORT", "0 picks a free port at the first start, and keeps it.", 0, 65535)
+    ] = 0,
+    advertise: Annotated[
+        str | None, _flag("--advertise", "HOST", "The host to put in the access file.")
+    ] = None,
+    heartbeat_timeout: Annotated[
+        str, _flag("--heartbeat-timeout", "TIME", "A node that is silent for this long is lost.")
+    ] = "30s",
+    history: Annotated[
+        int, _flag("--history", "N", "How many ended jobs to keep, with their logs.", 1)
+    ] = 10_000,
+    debug: DaemonDebug = False,
+) -> None:
+    """Run the JobManager, which keeps the journal and schedules every job.
+
+    Example: slotyard jobmanager --host 0.0.0.0 --port 7070
+    """
+    from jobmanager.main import Settings, serve
+    from slotyard.daemon import run_daemon
+
+    timeout = parse_duration(heartbeat_timeout, "--heartbeat-timeout")
+    if timeout < 1:
+        raise InvalidRequest("--heartbeat-timeout must be at least 1s")
+    _check_host(host, "--host")
+    _check_host(advertise, "--advertise")
+    directory = (state_dir or home()).expanduser().absolute()
+    run_daemon(
+        partial(serve, Settings(directory, host.strip("[]"), port, advertise, timeout, history)), debug
+    )
+
+
+def taskmanager(
+    state_dir: Annotated[
+        Path | None,
+        _flag(
+            "--state-dir", "DIR", "For logs and scratch space. [default: $SLOTYARD_HOME/taskmanagers/NAME]"
+        ),
+    ] = None,
+    name: Annotated[str | None, _flag("--name", "NAME", "The node's name. [default: the host name]")] = None,
+    slots: Annotated[
+        str | None, _flag("--slots", "N", "The CPUs to offer. [default: the cores that this process may use]")
+    ] = None,
+    memory: Annotated[
+        str | None, _flag("--memory", "SIZE", "The memory to offer. [default: all of it]")
+    ] = None,
+    resource: Annotated[list[str] | None, _flag("--resource", "NAME=N", "A named resource to offer.")] = None,
+    label: Annotated[
+        list[str] | None, _flag("--label", "LABEL=VALUE", "A label that jobs can --require.")
+    ] = None,
+    advertise: Annotated[
+        str | None,
+        _flag("--advertise", "HOST", "The host that the node is listed under. [default: the host name]"),
+    ] = None,
+    data_port: Annotated[
+        int, _flag("--data-port", "PORT", "The node's own port, on loopback. 0 picks a free one.", 0, 65535)
+    ] = 0,
+    log_limit: Annotated[
+        str, _flag("--log-limit", "SIZE", "The most output that is kept of one attempt.")
+    ] = "1Gi",
+    access: Annotated[
+        Path | None, _flag("--access", "FILE", "The access file. It is waited for if it is not there yet.")
+    ] = None,
+    address: Annotated[
+        str | None, _flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
+    ] = None,
+    debug: DaemonDebug = False,
+) -> None:
+    """Run a TaskManager, which offers this machine's resources and runs tasks.
+
+    Example: slotyard taskmanager --access access.json --label disk=ssd
+    """
+    import psutil
+
+    from slotyard.daemon import run_daemon
+    from slotyard.wire.checks import check_name, check_resources, check_word
+    from slotyard.wire.v1 import jobs_pb2
+    from taskmanager.main import Settings, serve
+
+    name, labels, named = (
+        name or socket.gethostname(),
+        pairs(label, "--label"),
+        amounts(resource, "--resource"),
+    )
+    check_word("--name", name)
+    if "/" in name:
+        raise InvalidRequest(f"--name: {name!r} must not hold a slash")
+    for key, value in labels.items():
+        check_word("--label", key)
+        check_name(f"the value of label {key}", value)
+    check_resources(jobs_pb2.Resources(named=named))
+    _check_host(advertise, "--advertise")
+    if (limit := parse_size(log_limit, "--log-limit")) < limits.MIB // 4:
+        raise InvalidRequest("--log-limit must be at least 256Ki")
+    offer = {
+        VCORE: processes.usable_cpus() * 1000 if slots is None else parse_cpus(slots, "--slots"),
+        MEMORY: psutil.virtual_memory().total if memory is None else parse_size(memory, "--memory"),
+    }
+    directory = (state_dir or home() / "taskmanagers" / name).expanduser().absolute()
+    settings = Settings(
+        name, directory, Resources(offer | named), labels, advertise, data_port, limit, access, address
+    )
+    run_daemon(partial(serve, settings), debug)
+
+
+def health(
+    data_port: Annotated[
+        int | None,
+        typer.Option(
+            metavar="PORT", min=1, max=65535, help="Check the TaskManager on this machine that has this port."
+        ),
+    ] = None,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """Exit with 0 if the JobManager answers, or if a TaskManager is connected to it.
+
+    Example: slotyard health --data-port 7071
+    """
+    import grpc
+    from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+    from slotyard.wire import channels
+
+    target = Access(f"127.0.0.1:{data_port}", "") if data_port else find_access(access, address)
+    with channels.open_channel(target) as channel:
+        try:
+            answer = health_pb2_grpc.HealthStub(channel).Check(
+                health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS
+            )
+        except grpc.RpcError as error:
+            raise channels.to_error(error, target.address) from None
+    if answer.status != health_pb2.HealthCheckResponse.SERVING:
+        raise ClusterUnavailable(f"the TaskManager at {target.address} is not connected to a JobManager")
+    print("healthy")
+
+
+def _check_host(host: str | None, flag: str) -> None:
+    if host is not None and not re.fullmatch(
+        r"[\w.-]+|\[?[0-9A-Fa-f.]*(:[0-9A-Fa-f.]*){2,}(%[\w.-]+)?\]?", host, re.ASCII
+    ):
+        raise InvalidRequest(f"{flag}: {host!r} is not a host name or an IP address, without a port")

@@ -1,0 +1,47 @@
+"""Flags that many verbs share."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from slotyard.errors import InvalidRequest
+
+AccessFile = Annotated[
+    Path | None,
+    typer.Option(
+        "--access",
+        metavar="FILE",
+        help="The access file. [default: $SLOTYARD_ACCESS, else $SLOTYARD_HOME/access.json]",
+    ),
+]
+Address = Annotated[
+    str | None,
+    typer.Option("--address", metavar="HOST:PORT", help="Dial this instead of the access file's address."),
+]
+Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")]
+Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+JobId = Annotated[int, typer.Argument(metavar="ID", help="The job's id.", show_default=False)]
+JobIds = Annotated[list[int], typer.Argument(metavar="ID...", help="The jobs' ids.", show_default=False)]
+Task = Annotated[
+    str | None, typer.Option("--task", metavar="INDEX", help="Only this task: an index, or VERTEX:INDEX.")
+]
+
+
+def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
+    found = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not name or not equals:
+            raise InvalidRequest(f"{flag}: {text!r} is not like NAME=VALUE")
+        found[name] = value
+    return found
+
+
+def amounts(texts: Sequence[str] | None, flag: str) -> dict[str, int]:
+    found = pairs(texts, flag)
+    for name, value in found.items():
+        if not (value.isascii() and value.isdecimal() and len(value) < 19):
+            raise InvalidRequest(f"{flag}: the amount of {name}, {value!r}, must be a whole number")
+    return {name: int(value) for name, value in found.items()}

@@ -1,0 +1,112 @@
+"""The verbs for a cluster in the background on this machine: up and down."""
+
+import json
+import time
+from contextlib import suppress
+from typing import Annotated
+
+import psutil
+import typer
+
+from slotyard.errors import Refused
+from slotyard.files import lock_state_directory, write_private
+from slotyard.local_daemons import STOP_SECONDS, LocalDaemons
+from slotyard.wire.access import home, read_access
+from slotyard_cli.flags import Debug
+from slotyard_cli.terminal import say
+
+
+def up(
+    taskmanagers: Annotated[int, typer.Option(metavar="N", help="How many TaskManagers to start.")] = 1,
+    slots: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The CPUs that each offers. [default: a share of the cores]"),
+    ] = None,
+    debug: Debug = False,
+) -> None:
+    """Start a cluster on this machine, in the background. Its files are in $SLOTYARD_HOME.
+
+    Example: slotyard up --taskmanagers 2 --slots 4
+    """
+    daemons = LocalDaemons(home(), taskmanagers, slots, tied=False)
+    lock_state_directory(home(), "up", "wait until it is done")
+    running = _running()
+    if "jobmanager" in running and len(running) == len(_recorded()):
+        say(
+            f"the cluster is already up, at {read_access(daemons.access_file).address}; to change it, first "
+            "run `slotyard down`"
+        )
+        return
+    if daemons.access_file.exists() and not (home() / "identity.json").exists():
+        raise Refused(
+            f"{daemons.access_file} is for another cluster, and would be replaced\n"
+            "move it, or set SLOTYARD_HOME to another directory"
+        )
+    _stop(running)
+    daemons.start()
+    started = {
+        name: [process.pid, _birth(psutil.Process(process.pid))]
+        for name, process in daemons.processes.items()
+    }
+    write_private(home() / "up.json", json.dumps(started))
+    nodes = f"{taskmanagers} TaskManager{'s' * (taskmanagers != 1)}"
+    say(
+        f"the cluster is up at {read_access(daemons.access_file).address}, with {nodes}; stop it with "
+        "`slotyard down`"
+    )
+
+
+def down(debug: Debug = False) -> None:
+    """Stop the cluster that `up` started. Unfinished jobs go on at the next `up`.
+
+    Example: slotyard down
+    """
+    if not _recorded():
+        say(f"no cluster that `slotyard up` started is running in {home()}")
+        return
+    lock_state_directory(home(), "up", "wait until it is done")
+    _stop(_running())
+    # With no access file, `run` starts a temporary cluster again. The token and the port are kept elsewhere.
+    for name in ("access.json", "up.json"):
+        (home() / name).unlink(missing_ok=True)
+    say("the cluster is down")
+
+
+def _recorded() -> dict[str, list[float]]:
+    try:
+        return dict(json.loads((home() / "up.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return {}
+
+
+def _birth(process: psutil.Process) -> float:
+    """Seconds from boot, which tell a process from a later one with its id even if the clock is set."""
+    return round(process.create_time() - psutil.boot_time(), 1)
+
+
+def _running() -> dict[str, psutil.Process]:
+    found = {}
+    for name, (pid, birth) in _recorded().items():
+        with suppress(psutil.Error):
+            process = psutil.Process(int(pid))
+            if abs(_birth(process) - birth) < 2 and "slotyard_cli" in process.cmdline():
+                found[name] = process
+    return found
+
+
+def _stop(running: dict[str, psutil.Process]) -> None:
+    """TaskManagers go first, so that the JobManager hears what became of their tasks."""
+    for last in (False, True):
+        group = [process for name, process in running.items() if (name == "jobmanager") == last]
+        for process in group:
+            with suppress(psutil.Error):
+                process.terminate()
+        deadline = time.monotonic() + STOP_SECONDS
+        for process in group:
+            with suppress(psutil.Error):
+                while process.is_running() and (
+                    process.status() != psutil.STATUS_ZOMBIE or process.num_threads() > 1
+                ):
+                    if time.monotonic() > deadline:
+                        process.kill()
+                    time.sleep(0.02)

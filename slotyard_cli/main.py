@@ -1,0 +1,82 @@
+"""Finds the verb's module, and turns errors into messages and exit statuses."""
+
+import os
+import sys
+from importlib import import_module
+from typing import Annotated, Final
+
+import typer
+
+from slotyard import __version__
+from slotyard.errors import ClusterUnavailable, InvalidRequest, PermissionDenied, SlotyardError
+
+# Each module is imported only for its own verbs, since the daemons and the tables are slow to load.
+_MODULES: Final = {
+    "submitting": ("run", "submit", "retry"),
+    "following": ("wait", "logs", "cancel"),
+    "reporting": ("status", "tasks", "why", "jobs", "nodes"),
+    "local": ("up", "down"),
+    "daemons": ("jobmanager", "taskmanager", "health"),
+}
+_TAKE_A_COMMAND: Final = ("run", "submit")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"slotyard {__version__}")
+        raise typer.Exit
+
+
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+    ] = False,
+    debug: Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")] = False,
+) -> None:
+    """Run commands on a cluster that teams share. To begin: slotyard run -- echo hello"""
+
+
+def _build(verb: str | None) -> typer.Typer:
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+        context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+    )
+    app.callback()(_root)
+    wanted = [module for module, verbs in _MODULES.items() if verb in verbs] or list(_MODULES)
+    for module in wanted:
+        functions = import_module(f"slotyard_cli.{module}")
+        for name in _MODULES[module]:
+            # After the program's name, a flag belongs to the program.
+            settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
+            app.command(name, context_settings=settings)(getattr(functions, name))
+    return app
+
+
+def exit_status(error: SlotyardError) -> int:
+    if isinstance(error, ClusterUnavailable | PermissionDenied):
+        return 3
+    return 2 if isinstance(error, InvalidRequest) else 1
+
+
+def main() -> None:
+    arguments = sys.argv[1:]
+    own = arguments[: arguments.index("--")] if "--" in arguments else arguments
+    debug = "--debug" in own
+    try:
+        _build(next((word for word in own if not word.startswith("-")), None))(prog_name="slotyard")
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        sys.exit(141)
+    except Exception as error:
+        if debug:
+            raise
+        from slotyard_cli.terminal import complain
+
+        if isinstance(error, SlotyardError):
+            complain("error", str(error))
+            sys.exit(exit_status(error))
+        complain("error", f"{type(error).__name__}: {error}\nrun again with --debug for a traceback")
+        sys.exit(1)

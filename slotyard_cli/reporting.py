@@ -1,0 +1,185 @@
+"""The verbs that report: status, tasks, why, jobs and nodes."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+import typer
+
+from slotyard.client import Client, session_of
+from slotyard.errors import InvalidRequest
+from slotyard.sizes import format_size
+from slotyard.states import JobState
+from slotyard.status import NodeStatus, TaskStatus, task_from_wire
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import task_state_to_wire
+from slotyard_cli import wording
+from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json
+from slotyard_cli.terminal import complain, plain, print_json, print_json_array, print_table, say
+
+
+def status(
+    job: JobId, json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+) -> None:
+    """Show a job, with its failures grouped by cause.
+
+    Example: slotyard status 17
+    """
+    with Client(access, address=address) as client:
+        handle = client.job(job)
+        found = handle.status()
+        if json:
+            print_json(found)
+            return
+        details = wording.job_details(found)
+        if wording.job_word(found) == "waiting":
+            details.insert(1, ("why", handle.why().message))
+    lines = [f"job {found.id}: {found.name}"]
+    lines += [f"  {name:<10} " + value.replace("\n", "\n" + " " * 13) for name, value in details]
+    if found.failures:
+        lines += ["", *wording.failure_report(found, with_stderr=True)]
+    print(plain("\n".join(lines)))
+
+
+def tasks(
+    job: JobId,
+    state: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--state",
+            metavar="STATE",
+            help="Only tasks that are waiting, running, finished, failed or cancelled.",
+        ),
+    ] = None,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """List the latest attempt of each of a job's tasks.
+
+    Example: slotyard tasks 17 --state failed
+    """
+    states = [task_state_to_wire(each) for word in state or () for each in _states_called(word)]
+    with Client(access, address=address) as client:
+        is_executor = not client.job(job).status().command
+        session = session_of(client)
+        pages = session.stream(session.jobs.ListTasks, pb.ListTasksRequest(id=job, states=states))
+        found = (task_from_wire(task) for page in pages for task in page.tasks)
+        if json:
+            print_json_array(found)
+            return
+        print_table(["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "EXIT", "ENTRY", "CAUSE"], _task_rows(found))
+    if is_executor:
+        say("an Executor's calls are listed only until they end; `slotyard status` counts them all")
+
+
+def why(
+    job: JobId, json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+) -> None:
+    """Say why a job's tasks are waiting.
+
+    Example: slotyard why 17
+    """
+    with Client(access, address=address) as client:
+        explanation = client.job(job).why()
+    if json:
+        print_json(explanation)
+    else:
+        print(plain(f"{explanation.reason}: {explanation.message}"))
+
+
+def jobs(
+    ended: Annotated[
+        int, typer.Option(metavar="N", help="How many of the latest ended jobs to include.")
+    ] = 100,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """List the jobs that have not ended, and the latest that have.
+
+    Example: slotyard jobs --ended 0
+    """
+    with Client(access, address=address) as client:
+        found = client.jobs(ended=ended)
+    if json:
+        print_json_array(found)
+        return
+    rows = [
+        [
+            str(job.id),
+            job.name,
+            job.user,
+            wording.job_word(job),
+            wording.local_time(job.timestamps[JobState.CREATED]),
+            wording.elapsed(job),
+            wording.task_counts(job),
+        ]
+        for job in found
+    ]
+    print_table(["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "TASKS"], rows)
+
+
+def nodes(
+    json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+) -> None:
+    """List the nodes, with how much of each is reserved.
+
+    Example: slotyard nodes --json
+    """
+    with Client(access, address=address) as client:
+        found = client.nodes()
+    if json:
+        print_json_array(found)
+        return
+    print_table(
+        ["NAME", "STATE", "CPUS", "MEMORY", "RESOURCES", "LABELS", "ENFORCEMENT"], map(_node_row, found)
+    )
+    for node in found:
+        for warning in node.warnings:
+            complain("warning", f"{node.name}: {warning}")
+
+
+def _states_called(word: str) -> list[str]:
+    states = [
+        state for state, called in wording.TASK_WORDS.items() if word.lower() in (called, state.lower())
+    ]
+    if not states:
+        raise InvalidRequest(
+            f"--state: {word!r} is not one of {', '.join(dict.fromkeys(wording.TASK_WORDS.values()))}"
+        )
+    return states
+
+
+def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
+    for task in found:
+        exit_code = "" if task.exit_code is None else str(task.exit_code)
+        took, cause = (
+            wording.span(task.started, task.ended),
+            (task.message or task.reason or "").partition("\n")[0],
+        )
+        yield [
+            str(task.index),
+            wording.TASK_WORDS[task.state],
+            str(task.attempt),
+            task.node or "",
+            took,
+            exit_code,
+            task.entry or "",
+            cause,
+        ]
+
+
+def _node_row(node: NodeStatus) -> list[str]:
+    used, offered = node.allocated, node.capacity
+    named = [name for name in offered if name not in ("cpus", "memory") and offered[name]]
+    return [
+        node.name,
+        node.state.lower(),
+        f"{used['cpus']:g}/{offered['cpus']:g}",
+        f"{format_size(int(used['memory']))}/{format_size(int(offered['memory']))}",
+        " ".join(f"{name}={used.get(name, 0)}/{offered[name]}" for name in named),
+        " ".join(f"{label}={value}" for label, value in node.labels.items()),
+        node.enforcement,
+    ]

@@ -1,0 +1,99 @@
+"""Notices `#SBATCH` lines in a script, which Slotyard does not read, and names the flags that do the same."""
+
+import os
+import re
+import shlex
+from collections.abc import Sequence
+from typing import Final
+
+_SHELLS: Final = frozenset({"sh", "bash", "zsh", "dash", "ksh", "python", "python3"})
+_SHORT: Final = {
+    "-J": "--job-name",
+    "-c": "--cpus-per-task",
+    "-t": "--time",
+    "-a": "--array",
+    "-o": "--output",
+    "-e": "--error",
+    "-D": "--chdir",
+    "-C": "--constraint",
+}
+_SAME_VALUE: Final = {
+    "--job-name": "--name",
+    "--cpus-per-task": "--cpus",
+    "--array": "--array",
+    "--chdir": "--cwd",
+}
+_ADVICE: Final = {
+    "--constraint": "--require LABEL=VALUE",
+    "--error": "--output, which gets standard error too",
+    "--export": "--env NAME=VALUE and --clean-env",
+    "--gres": "--resource NAME=AMOUNT",
+    "--licenses": "--resource NAME=AMOUNT",
+    "--mem-per-cpu": "--memory, for the whole task",
+    "--no-requeue": "--no-requeue",
+    "--requeue": "no flag, since it is the default",
+    "--signal": "--signal and --grace",
+}
+
+
+def sbatch_warning(command: Sequence[str], directory: str) -> str | None:
+    candidates = [command[0], *(command[1:3] if os.path.basename(command[0]) in _SHELLS else ())]
+    for script in candidates:
+        if directives := _directives(os.path.join(directory, script)):
+            lines = [
+                f"#SBATCH {' '.join(filter(None, pair))}  ->  {_translate(*pair)}" for pair in directives
+            ]
+            return "\n".join(
+                [
+                    f"{script} has #SBATCH lines, which Slotyard does not read; give these flags instead",
+                    *lines,
+                ]
+            )
+    return None
+
+
+def _directives(path: str) -> list[tuple[str, str]]:
+    try:
+        if not os.path.isfile(path):
+            return []
+        with open(path, "rb") as file:
+            text = file.read(1 << 16).decode("utf-8-sig", errors="replace")
+    except OSError:
+        return []
+    directives: list[tuple[str, str]] = []
+    for line in text.splitlines():
+        if match := re.match(r"#SBATCH\s+(.*)", line):
+            for word in _words(match[1]):
+                if word.startswith("--"):
+                    flag, _, value = word.partition("=")
+                    directives.append((flag, value))
+                elif word.startswith("-"):
+                    directives.append((word[:2], word[2:]))
+                elif directives:
+                    directives[-1] = (directives[-1][0], word)
+    return directives
+
+
+def _words(text: str) -> list[str]:
+    try:
+        return shlex.split(text, comments=True)
+    except ValueError:
+        return text.split()
+
+
+def _translate(flag: str, value: str) -> str:
+    flag = _SHORT.get(flag, flag)
+    if flag in _SAME_VALUE:
+        return f"{_SAME_VALUE[flag]} {shlex.quote(value)}"
+    if flag == "--mem" and (size := re.fullmatch(r"([0-9]+)([KMGT]?)B?", value.upper())):
+        return f"--memory {size[1]}{size[2] or 'M'}i"
+    if flag == "--time" and (time := re.fullmatch(r"(?:([0-9]+)-)?([0-9]+(?::[0-9]+){0,2})", value)):
+        parts = time[2].split(":")
+        units = "hms" if time[1] or len(parts) == 3 else "ms"
+        spans = [(time[1] or "0", "d"), *zip(parts, units, strict=False)]
+        return "--time " + ("".join(f"{int(count)}{unit}" for count, unit in spans if int(count)) or "TIME")
+    if flag == "--output":
+        return "--output " + shlex.quote(re.sub("%[jA]", "{job}", value).replace("%a", "{index}"))
+    return _ADVICE.get(
+        flag, {"--mem": "--memory SIZE", "--time": "--time TIME"}.get(flag, "no matching flag")
+    )

@@ -1,0 +1,223 @@
+"""The verbs that make jobs: run, submit and retry."""
+
+import os
+import sys
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from slotyard.client import Client, session_of
+from slotyard.command import Command, spec_to_submit
+from slotyard.entries import entries_in
+from slotyard.errors import InvalidRequest
+from slotyard.local_cluster import client_or_temporary
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard_cli.attached import Attached, interrupt_on_termination
+from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json, amounts, pairs
+from slotyard_cli.sbatch import sbatch_warning
+from slotyard_cli.terminal import complain, print_json, say
+
+
+def _text(*flags: str, metavar: str, help: str) -> object:
+    return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
+
+
+Memory = Annotated[
+    str | None,
+    _text("--memory", "--mem", metavar="SIZE", help="Memory to reserve for each task, such as 4Gi."),
+]
+Time = Annotated[
+    str | None, _text("--time", metavar="TIME", help="Stop a task that runs longer, such as 90s or 1h30m.")
+]
+
+
+def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., None]:
+    """Gives `run` and `submit` the same options."""
+
+    def verb(
+        command: Annotated[
+            list[str] | None,
+            typer.Argument(metavar="-- COMMAND...", help="Run without a shell.", show_default=False),
+        ] = None,
+        name: Annotated[str | None, _text("--name", metavar="NAME", help="The name in listings.")] = None,
+        key: Annotated[
+            str | None, _text("--key", metavar="KEY", help="The same key never makes a second job.")
+        ] = None,
+        cpus: Annotated[
+            str | None,
+            _text("--cpus", metavar="N", help="CPUs to reserve for each task, such as 0.5. [default: 1]"),
+        ] = None,
+        memory: Memory = None,
+        resource: Annotated[
+            list[str] | None, _text("--resource", metavar="NAME=N", help="A named resource for each task.")
+        ] = None,
+        require: Annotated[
+            list[str] | None,
+            _text("--require", metavar="LABEL=VALUE", help="Run only on nodes with this label."),
+        ] = None,
+        wait_for_nodes: Annotated[
+            bool,
+            typer.Option(
+                "--wait-for-nodes", help="Wait, rather than be refused, if no node could run a task."
+            ),
+        ] = False,
+        array: Annotated[
+            str | None,
+            _text(
+                "--array",
+                metavar="INDEXES",
+                help="One task for each {index}: 1-100, 0-99:2, 1,5,9 or 1-100%10.",
+            ),
+        ] = None,
+        each_line: Annotated[
+            str | None,
+            _text(
+                "--each-line", metavar="FILE", help="One task for each line, as {entry}. - is standard input."
+            ),
+        ] = None,
+        throttle: Annotated[
+            int | None, _text("--throttle", metavar="N", help="The most tasks that run at once.")
+        ] = None,
+        time: Time = None,
+        retries: Annotated[
+            int, _text("--retries", metavar="N", help="Run a failed task again, this many times.")
+        ] = 0,
+        max_fails: Annotated[
+            int | None,
+            _text("--max-fails", metavar="N", help="Cancel the rest once more than N tasks have failed."),
+        ] = None,
+        no_requeue: Annotated[
+            bool, typer.Option("--no-requeue", help="Never start a task twice, even if its node is lost.")
+        ] = False,
+        signal: Annotated[
+            str | None,
+            _text("--signal", metavar="NAME", help="The signal that asks a task to stop. [default: TERM]"),
+        ] = None,
+        grace: Annotated[
+            str | None,
+            _text("--grace", metavar="TIME", help="The time from that signal to SIGKILL. [default: 30s]"),
+        ] = None,
+        env: Annotated[list[str] | None, _text("--env", metavar="NAME=VALUE", help="Set a variable.")] = None,
+        clean_env: Annotated[
+            bool, typer.Option("--clean-env", help="Do not pass on this environment.")
+        ] = False,
+        cwd: Annotated[
+            str | None,
+            _text("--cwd", metavar="DIR", help="Run there, or upload that, instead of this directory."),
+        ] = None,
+        upload: Annotated[
+            bool, typer.Option("--upload", help="Ship a snapshot of the directory, and run in that.")
+        ] = False,
+        scratch: Annotated[bool, typer.Option("--scratch", help="Run in an empty directory.")] = False,
+        output: Annotated[
+            str | None,
+            _text(
+                "--output", metavar="FILE", help="Also write output to this file, such as 'out/{index}.log'."
+            ),
+        ] = None,
+        access: AccessFile = None,
+        address: Address = None,
+        debug: Debug = False,
+    ) -> None:
+        if not command:
+            raise InvalidRequest("no command was given\nput it after --, as in: slotyard run -- echo hello")
+        from_input = each_line == "-"
+        job = Command(
+            command,
+            array=array,
+            entries=entries_in(sys.stdin.buffer, "standard input") if from_input else None,
+            each_line=None if from_input else each_line,
+            throttle=throttle,
+            name=name,
+            key=key,
+            cpus=cpus,
+            memory=memory,
+            resources=amounts(resource, "--resource"),
+            require=pairs(require, "--require"),
+            wait_for_nodes=wait_for_nodes,
+            time=time,
+            retries=retries,
+            max_fails=max_fails,
+            no_requeue=no_requeue,
+            signal=signal,
+            grace=grace,
+            env=pairs(env, "--env"),
+            clean_env=clean_env,
+            cwd=cwd,
+            upload=upload,
+            scratch=scratch,
+            output=output,
+        )
+        if warning := sbatch_warning(command, cwd or os.curdir):
+            complain("warning", warning)
+        act(job, access, address)
+
+    verb.__doc__ = act.__doc__
+    return verb
+
+
+@_verb
+def run(command: Command, access: AccessFile, address: Address) -> None:
+    """Run a command, stream its output, and wait. Ctrl-C cancels it.
+
+    With no cluster, it starts a temporary one on this machine.
+
+    Example: slotyard run --each-line files.txt -- sha256sum {entry}
+    """
+    interrupt_on_termination()
+    spec, upload = spec_to_submit(command)
+    with client_or_temporary(access, address) as (client, temporary):
+        if temporary:
+            spec.wait_for_nodes = False
+            if upload:
+                complain(
+                    "warning", "files that tasks write in the upload are removed with the temporary cluster"
+                )
+        session = session_of(client)
+        answer = session.submit(spec, upload)
+        _remark_on(answer, spec)
+        status = Attached(client, answer.id, temporary).see_through()
+    raise typer.Exit(status)
+
+
+@_verb
+def submit(command: Command, access: AccessFile, address: Address) -> None:
+    """Submit a command, and print its job's id.
+
+    Example: slotyard submit --array 1-100%10 --time 2h -- ./simulate --seed {index}
+    """
+    spec, upload = spec_to_submit(command)
+    with Client(access, address=address) as client:
+        answer = session_of(client).submit(spec, upload)
+    _remark_on(answer, spec)
+    print(answer.id)
+
+
+def retry(
+    job: JobId,
+    memory: Memory = None,
+    time: Time = None,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """Run an ended job's failed and cancelled tasks again, as a new job, and print its id.
+
+    Example: slotyard retry 17 --time 4h
+    """
+    with Client(access, address=address) as client:
+        again = client.job(job).retry(memory=memory, time=time)
+        status = again.status()
+    if json:
+        print_json(status)
+        return
+    count = sum(status.tasks.values())
+    say(f"job {again.id} runs {count:,} task{'s' * (count != 1)} of job {job} again")
+    print(again.id)
+
+
+def _remark_on(answer: pb.SubmitJobResponse, spec: pb.JobSpec) -> None:
+    if answer.existing:
+        say(f"job {answer.id} already has the key {spec.key!r}, so no new job was made")

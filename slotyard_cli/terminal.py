@@ -1,0 +1,81 @@
+"""Prints messages, tables and JSON. Users' text is never taken for markup or for control codes."""
+
+import dataclasses
+import json
+import os
+import re
+import sys
+from collections.abc import Iterable, Sequence
+from datetime import datetime
+from itertools import chain, islice
+from typing import Final
+
+_CONTROL: Final = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_COLOURS: Final = {
+    "error": 31,
+    "warning": 33,
+    "failed": 31,
+    "dead": 31,
+    "finished": 32,
+    "alive": 32,
+    "running": 36,
+    "disconnected": 33,
+}
+_ROWS_MEASURED: Final = 2000
+
+
+def plain(text: str) -> str:
+    return _CONTROL.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
+
+
+def coloured(word: str, on_terminal: bool) -> str:
+    colour = _COLOURS.get(word.strip()) if on_terminal and not os.environ.get("NO_COLOR") else None
+    return f"\x1b[{colour}m{word}\x1b[0m" if colour else word
+
+
+def say(text: str) -> None:
+    """A remark for a person, on standard error, so that standard output holds only the answer."""
+    print(plain(text), file=sys.stderr, flush=True)
+
+
+def complain(kind: str, text: str) -> None:
+    indented = plain(text).replace("\n", "\n" + " " * (len(kind) + 2))
+    print(f"{coloured(kind, sys.stderr.isatty())}: {indented}", file=sys.stderr, flush=True)
+
+
+def print_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> None:
+    """Rows are printed as they come, since there may be millions. The first few thousand set the widths."""
+    from rich.cells import cell_len
+
+    cleaned = ([plain(cell.replace("\n", "; ").replace("\t", " ")) for cell in row] for row in rows)
+    first = [list(headings), *islice(cleaned, _ROWS_MEASURED)]
+    widths = [max(cell_len(row[column]) for row in first) for column in range(len(headings))]
+    on_terminal = sys.stdout.isatty()
+    for row in chain(first, cleaned):
+        cells = [cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)]
+        cells = [
+            coloured(cell, on_terminal and heading == "STATE")
+            for cell, heading in zip(cells, headings, strict=True)
+        ]
+        print("  ".join(cells).rstrip())
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, default=_to_json, indent=2))
+
+
+def print_json_array(values: Iterable[object]) -> None:
+    """One element a line, as they come."""
+    opening = "["
+    for value in values:
+        sys.stdout.write(f"{opening}\n  {json.dumps(value, default=_to_json)}")
+        opening = ","
+    print("[]" if opening == "[" else "\n]")
+
+
+def _to_json(value: object) -> object:
+    if isinstance(value, datetime):
+        return value.isoformat(timespec="microseconds").replace("+00:00", "Z")
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    raise TypeError(f"{type(value).__name__} has no JSON form")

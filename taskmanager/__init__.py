@@ -1,0 +1,1 @@
+"""The TaskManager daemon. Internal: nothing here is a public API."""

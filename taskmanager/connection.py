@@ -1,0 +1,146 @@
+"""Registers with the JobManager and keeps a control stream open, trying for as long as it takes."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from typing import Final
+
+import grpc
+import structlog
+
+from slotyard.daemon import first_to_end
+from slotyard.errors import ClusterUnavailable, InvalidRequest, PermissionDenied, Refused, SlotyardError
+from slotyard.wire import channels
+from slotyard.wire.access import Access
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+from slotyard.wire.v1 import taskmanagers_pb2_grpc
+from taskmanager.slots import Slots
+from taskmanager.uplink import Uplink
+
+log = structlog.get_logger()
+
+_FIRST_PAUSE: Final = 0.02
+_LONGEST_PAUSE: Final = 1.0
+_REGISTER_SECONDS: Final = 10
+
+
+class Connection:
+    def __init__(
+        self,
+        find_access: Callable[[], Access],
+        registration: pb.RegisterTaskManagerRequest,
+        slots: Slots,
+        uplink: Uplink,
+        on_change: Callable[[bool], None],
+    ) -> None:
+        self.connected = False
+        self.leaving = False
+        self._find_access = find_access
+        self._registration = registration
+        self._slots = slots
+        self._uplink = uplink
+        self._on_change = on_change
+        self._instance = ("", "")
+        self._follows = 0
+        self._unanswered_heartbeats = 0
+        self._pause = _FIRST_PAUSE
+
+    async def run(self) -> None:
+        """Returns when the node has left. Before its first registration, a wrong access file is an error."""
+        last_cause = ""
+        while not self.leaving:
+            try:
+                # Read each time, since the JobManager may not have written it yet, or may have moved.
+                await self._attempt(self._find_access())
+            except SlotyardError as error:
+                if isinstance(error, PermissionDenied | InvalidRequest) and not any(self._instance):
+                    raise
+                cause = str(error).partition("\n")[0]
+                if cause != last_cause or self.connected:
+                    log.warning(
+                        "registration_refused" if isinstance(error, Refused) else "jobmanager_unreachable",
+                        cause=cause,
+                    )
+                last_cause = cause
+            finally:
+                self._set_connected(False)
+            if not self.leaving:
+                await asyncio.sleep(self._pause)
+            self._pause = min(self._pause * 1.2, _LONGEST_PAUSE)
+
+    async def _attempt(self, access: Access) -> None:
+        metadata = channels.metadata(access)
+        async with channels.open_aio_channel(access) as channel:
+            stub: taskmanagers_pb2_grpc.TaskManagersAsyncStub = taskmanagers_pb2_grpc.TaskManagersStub(
+                channel
+            )  # type: ignore[assignment]
+            try:
+                async with asyncio.timeout(_REGISTER_SECONDS):
+                    answer = await stub.RegisterTaskManager(self._registration, metadata=metadata)
+                if not answer.HasField("acknowledge"):
+                    raise Refused(answer.refuse)
+                await self._take_up(answer.acknowledge, access)
+                stream = stub.Control(metadata=metadata)
+                terms = answer.acknowledge
+                await first_to_end(self._receive(stream, terms), self._send(stream, terms), self._beat(terms))
+            except grpc.RpcError as error:
+                raise channels.to_error(error, access.address) from None
+            except (TimeoutError, asyncio.InvalidStateError):
+                raise ClusterUnavailable(
+                    f"the JobManager at {access.address} has stopped answering"
+                ) from None
+
+    async def _take_up(self, terms: pb.Acknowledge, access: Access) -> None:
+        if (terms.journal_id, terms.instance_id) != self._instance:
+            if self._slots.allocations:
+                log.warning("ending_stale_slots", slots=len(self._slots.allocations))
+            await self._slots.discard()
+            self._instance, self._slots.journal_id = (terms.journal_id, terms.instance_id), terms.journal_id
+        self._uplink.use(access)
+        self._follows = self._unanswered_heartbeats = 0
+        self._slots.open_account()
+
+    async def _receive(
+        self, stream: "grpc.aio.StreamStreamCall[pb.Report, pb.Instructions]", terms: pb.Acknowledge
+    ) -> None:
+        async for message in stream:
+            if message.epoch != terms.epoch:
+                raise ClusterUnavailable(f"instructions came from epoch {message.epoch}, not {terms.epoch}")
+            if not self.connected:
+                log.info("registered", instance=terms.instance_id, epoch=terms.epoch)
+                self._set_connected(True)
+                self._pause = _FIRST_PAUSE
+            self._unanswered_heartbeats = 0
+            self._slots.outbox.acknowledge(message.acknowledged)
+            for instruction in message.items:
+                self._slots.obey(instruction)
+            self._follows = message.serial
+
+    async def _send(
+        self, stream: "grpc.aio.StreamStreamCall[pb.Report, pb.Instructions]", terms: pb.Acknowledge
+    ) -> None:
+        outbox = self._slots.outbox
+        hello: pb.Hello | None = pb.Hello(
+            instance_id=terms.instance_id, stored_jobs=self._slots.stored_jobs()
+        )
+        while True:
+            while outbox:
+                await stream.write(pb.Report(hello=hello, now=time.monotonic(), items=outbox.take()))
+                hello = None
+            outbox.wake.clear()
+            await outbox.wake.wait()
+
+    async def _beat(self, terms: pb.Acknowledge) -> None:
+        # Counting beats, not seconds, means that a pause of this process is not held against the JobManager.
+        while self._unanswered_heartbeats * terms.heartbeat_interval <= terms.heartbeat_timeout:
+            report = pb.Heartbeat(
+                allocations=self._slots.allocations, wall_clock=time.time(), follows=self._follows
+            )
+            self._slots.outbox.put(pb.ReportItem(heartbeat=report))
+            self._unanswered_heartbeats += 1
+            await asyncio.sleep(terms.heartbeat_interval)
+        raise TimeoutError
+
+    def _set_connected(self, connected: bool) -> None:
+        self.connected = connected
+        self._on_change(connected)

@@ -1,0 +1,49 @@
+"""Says how a task ended when its worker could not: it was stopped, or the worker died under it."""
+
+from dataclasses import dataclass
+
+from slotyard.runner.channel import Detail, Outcome
+from slotyard.signals import signal_name
+from slotyard.states import Reason
+from taskmanager.keeper.commands import describe_exit
+from taskmanager.keeper.messages import Goodbye
+
+
+@dataclass(frozen=True, slots=True)
+class Stopping:
+    """The TaskManager has had a task signalled."""
+
+    ticket: int
+    at: float
+    reason: Reason
+    message: str
+
+    def explain(self, outcome: Outcome) -> None:
+        """Whatever a task does once it is signalled, even exit 0, is the signal's doing."""
+        if outcome.ticket == self.ticket and outcome.ended >= self.at:
+            detail = outcome.detail or Detail(exit_code=0)
+            detail.reason, detail.message, detail.blob = self.reason, self.message, ""
+            outcome.value, outcome.detail = b"", detail
+
+
+def crash(goodbye: Goodbye | None, node: str) -> Detail:
+    """The end of the task that a worker had claimed when it died."""
+    if goodbye is None or goodbye.status is None:
+        return Detail(Reason.NODE_LOST, f"the keeper of its slot on node {node} died", logged=True)
+    detail = describe_exit(goodbye.status)
+    how = (
+        f"was killed by {signal_name(-goodbye.status)}"
+        if goodbye.status < 0
+        else f"exited with code {goodbye.status}"
+    )
+    detail.message, detail.stderr = f"the Python process that ran the call {how}", goodbye.stderr
+    return detail
+
+
+def failed_start(goodbye: Goodbye | None, node: str) -> Detail:
+    """The end of the tasks of a worker that died before it claimed any."""
+    if goodbye is None:
+        return Detail(Reason.NODE_LOST, f"node {node} could not start a keeper", unstarted=True)
+    cause = goodbye.stderr.strip().rpartition("\n")[2] or describe_exit(goodbye.status or 0).message
+    message = goodbye.launch_error or f"Python could not start on node {node}: {cause}"
+    return Detail(Reason.LAUNCH_FAILED, message, stderr=goodbye.stderr, unstarted=True)

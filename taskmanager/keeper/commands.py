@@ -1,0 +1,106 @@
+"""Claims a slot's commands one by one, and runs them."""
+
+import errno
+import os
+from time import monotonic
+
+from slotyard.attempt_id import attempt_number
+from slotyard.runner.channel import Detail, Outcome, Task, TaskSource
+from slotyard.signals import signal_name
+from slotyard.states import Reason
+from taskmanager.keeper.messages import Launch
+from taskmanager.keeper.supervisor import Supervisor
+from taskmanager.keeper.surroundings import LaunchFailed, Surroundings, shown, substitute
+
+
+class _CannotExecute(LaunchFailed):
+    def __init__(self, message: str, exit_code: int) -> None:
+        super().__init__(message)
+        self.exit_code = exit_code
+
+
+class Commands:
+    def __init__(self, launch: Launch, surroundings: Surroundings, supervisor: Supervisor) -> None:
+        self._launch = launch
+        self._surroundings = surroundings
+        self._supervisor = supervisor
+        self._env = dict(surroundings.env)
+        self._path = self._env.get(b"PATH", os.fsencode(os.defpath)).split(b":")
+
+    def serve(self, source: TaskSource) -> None:
+        while not self._supervisor.orphaned:
+            ticket, task = source.claim()
+            started = monotonic()
+            try:
+                ended, detail = self._run(ticket, task)
+            except LaunchFailed as error:
+                code = error.exit_code if isinstance(error, _CannotExecute) else None
+                ended, detail = monotonic(), Detail(Reason.LAUNCH_FAILED, str(error), code)
+            self._surroundings.clean_scratch()
+            source.report(Outcome(ticket, started, ended, b"", detail))
+
+    def _run(self, ticket: int, task: Task) -> tuple[float, Detail | None]:
+        subtask, attempt, arguments, _ = task
+        index, has_entry, entry = arguments.partition(b"\0")
+        number, env, argv = attempt_number(attempt), self._env, self._launch.argv
+        values = {b"{index}": index, b"{entry}": entry} if has_entry else {b"{index}": index}
+        env[b"SLOTYARD_TASK_INDEX"], env[b"SLOTYARD_ENTRY"], env[b"SLOTYARD_ATTEMPT"] = (
+            index,
+            entry,
+            b"%d" % number,
+        )
+        if self._launch.is_array:
+            argv = [substitute(argument, values) for argument in argv]
+        self._surroundings.enter()
+        output = self._surroundings.open_output(subtask, number, values)
+        try:
+            status, ended = self._supervisor.watch(self._spawn(argv), ticket, output)
+        finally:
+            output.close()
+        if status == 0:
+            return ended, Detail(logged=True) if output.logged else None
+        detail = describe_exit(status)
+        detail.stderr, detail.logged = output.stderr_tail, output.logged
+        return ended, detail
+
+    def _spawn(self, argv: list[bytes]) -> int:
+        program, node = argv[0], self._launch.node
+        if b"/" not in program:
+            candidates = (os.path.join(directory, program) for directory in self._path)
+            found = next(
+                (path for path in candidates if os.access(path, os.X_OK) and os.path.isfile(path)), None
+            )
+            if found is None:
+                raise _CannotExecute(
+                    f"command not found on node {node}: {shown(program)}{_lookup_hint(program)}", 127
+                )
+            program = found
+        try:
+            return self._supervisor.spawn(program, argv, self._env)
+        except OSError as error:
+            message = f"node {node} cannot run {shown(program)}: {error.strerror}{_exec_hint(program, error)}"
+            raise _CannotExecute(message, 127 if error.errno == errno.ENOENT else 126) from None
+
+
+def describe_exit(status: int) -> Detail:
+    if status < 0:
+        return Detail(Reason.SIGNAL, f"killed by {signal_name(-status)}", 128 - status)
+    return Detail(Reason.EXIT_CODE, f"exit code {status}", status)
+
+
+def _lookup_hint(program: bytes) -> str:
+    if os.path.isfile(program):
+        return f"\nto run the file of that name, write ./{shown(program)}"
+    return "\na command runs without a shell; for one, write sh -c '...'" if b" " in program else ""
+
+
+def _exec_hint(program: bytes, error: OSError) -> str:
+    if not os.path.isfile(program):
+        return ""
+    if error.errno == errno.EACCES:
+        return "\nmake it executable with chmod +x"
+    if error.errno == errno.ENOEXEC:
+        return "\na script needs a first line such as #!/bin/sh, with no byte order mark before it"
+    if error.errno == errno.ENOENT:
+        return "\nthe interpreter on its #! line is missing, or the file has Windows line endings"
+    return ""

@@ -1,0 +1,45 @@
+"""A keeper's life, from its launch message to its goodbye."""
+
+import os
+import select
+import socket
+from contextlib import suppress
+
+import msgspec
+
+from slotyard.runner.channel import Inbox, TaskSource, frame
+from taskmanager.keeper.commands import Commands
+from taskmanager.keeper.messages import Goodbye, Hello, Launch, Stop
+from taskmanager.keeper.python import keep_runner
+from taskmanager.keeper.supervisor import Supervisor
+from taskmanager.keeper.surroundings import Surroundings
+
+_ORDERS: "msgspec.msgpack.Decoder[Launch | Stop]" = msgspec.msgpack.Decoder(Launch | Stop)
+
+
+def keep(control: socket.socket, data: socket.socket, tickets: int) -> None:
+    # A closed socket means that the TaskManager has gone, and nobody is left to tell.
+    with suppress(EOFError, ConnectionError):
+        control.sendall(frame(Hello(os.getpid())))
+        orders = Inbox(control, _ORDERS)
+        launch = orders.next()
+        assert isinstance(launch, Launch)
+        if launch.umask is not None:
+            os.umask(launch.umask)
+        surroundings, supervisor = Surroundings(launch), Supervisor(control, orders, launch)
+        try:
+            if launch.python:
+                goodbye = keep_runner(launch, launch.python, surroundings, supervisor, data, tickets)
+            else:
+                goodbye = _keep_commands(Commands(launch, surroundings, supervisor), data, tickets)
+        finally:
+            surroundings.remove()
+        control.sendall(frame(goodbye))
+
+
+def _keep_commands(commands: Commands, data: socket.socket, tickets: int) -> Goodbye:
+    poller = select.poll()
+    poller.register(tickets, select.POLLIN)
+    with suppress(EOFError):
+        commands.serve(TaskSource(data, tickets, poller.poll))
+    return Goodbye()

@@ -1,0 +1,57 @@
+"""What a TaskManager and a keeper say on the keeper's control socket."""
+
+import msgspec
+
+
+class Python(msgspec.Struct):
+    interpreter: bytes
+    version: str
+    path: list[bytes]
+    directory: bytes
+    """Used where it exists, when the launch names no directory."""
+    blobs: bytes
+    results: bytes
+
+
+class Launch(msgspec.Struct, tag=True):
+    """All that a slot's tasks share. It is the first message."""
+
+    job: int
+    slot: int
+    node: str
+    argv: list[bytes]
+    is_array: bool
+    task_count: int
+    python: Python | None
+    env: dict[bytes, bytes]
+    directory: bytes
+    """Empty: the scratch directory."""
+    umask: int | None
+    output: bytes
+    signal: int
+    grace: float
+    slot_directory: str
+    allocation: bytes
+    """The content of the allocation file."""
+    log_directory: str
+    log_limit: int
+
+
+class Stop(msgspec.Struct, tag=True):
+    """Send the job's signal, and SIGKILL after its grace."""
+
+    ticket: int | None = None
+    """None: whatever runs."""
+
+
+class Hello(msgspec.Struct, tag=True):
+    pid: int
+
+
+class Goodbye(msgspec.Struct, tag=True):
+    """All of the slot's processes have ended."""
+
+    status: int | None = None
+    """The runner's exit code, or minus its signal."""
+    stderr: str = ""
+    launch_error: str = ""

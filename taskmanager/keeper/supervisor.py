@@ -1,0 +1,112 @@
+"""Runs one program and sees all of its processes to their end."""
+
+import os
+import select
+import signal
+import socket
+from collections.abc import Mapping, Sequence
+from time import monotonic
+from typing import Final
+
+from slotyard import processes
+from slotyard.runner.channel import Inbox
+from taskmanager.keeper.messages import Launch, Stop
+from taskmanager.keeper.output import Output
+from taskmanager.logs import FRAME_BYTES, STDERR, STDOUT
+
+_KILL_AGAIN_SECONDS: Final = 0.05
+
+
+class Supervisor:
+    def __init__(self, control: socket.socket, orders: Inbox[Launch | Stop], launch: Launch) -> None:
+        self.orphaned = False
+        """The TaskManager has gone, or wants the slot gone at once."""
+        self._control = control.fileno()
+        self._orders = orders
+        self._launch = launch
+        # The pipes serve task after task. Once a task's processes are gone, nothing can write to them.
+        (out, self._out), (err, self._err) = os.pipe(), os.pipe()
+        self._streams = {out: STDOUT, err: STDERR}
+        self._woken, wake = os.pipe()
+        for descriptor in (out, err, self._woken, wake):
+            os.set_blocking(descriptor, False)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._poller = select.poll()
+        for descriptor in (out, err, self._woken, self._control):
+            self._poller.register(descriptor, select.POLLIN)
+        self._actions = [
+            (os.POSIX_SPAWN_DUP2, os.open(os.devnull, os.O_RDONLY), 0),
+            (os.POSIX_SPAWN_DUP2, self._out, 1),
+            (os.POSIX_SPAWN_DUP2, self._err, 2),
+        ]
+        # Python ignores SIGPIPE, and a daemon in the background other signals too. Tasks must not.
+        self._to_default = [number for number in signal.Signals if signal.getsignal(number) is signal.SIG_IGN]
+
+    def spawn(self, program: bytes, argv: Sequence[bytes], env: Mapping[bytes, bytes]) -> int:
+        os.set_blocking(self._out, True)
+        os.set_blocking(self._err, True)
+        return os.posix_spawn(
+            program, list(argv), env, file_actions=self._actions, setsid=True, setsigdef=self._to_default
+        )
+
+    def watch(self, pid: int, ticket: int | None, output: Output) -> tuple[int, float]:
+        """Once no process is left: the program's exit code, or minus its signal, and when it ended."""
+        ending: tuple[int, float] | None = None
+        kill_at: float | None = None
+        while True:
+            timeout = None if kill_at is None else min(max(kill_at - monotonic(), 0), 3600) * 1000
+            ready = () if self._orders.pending else self._poller.poll(timeout)
+            childless = False
+            for descriptor, _ in ready:
+                if descriptor == self._woken:
+                    os.read(descriptor, 4096)
+                    status, childless = _reap(pid)
+                    ending = ending or (None if status is None else (status, monotonic()))
+                elif descriptor == self._control:
+                    self._read_orders()
+                else:
+                    self._copy(descriptor, output)
+            if childless and ending:
+                self._finish(pid, output)
+                return ending
+            if (self._told_to_stop(ticket) or ending) and kill_at is None and not self.orphaned:
+                processes.signal_descendants(os.getpid(), self._launch.signal, signal.SIGCONT)
+                kill_at = monotonic() + self._launch.grace
+            if self.orphaned or (kill_at is not None and monotonic() >= kill_at):
+                processes.signal_descendants(os.getpid(), signal.SIGKILL)
+                kill_at = monotonic() + _KILL_AGAIN_SECONDS
+
+    def _read_orders(self) -> None:
+        try:
+            self._orders.fill()
+        except (EOFError, ConnectionError):
+            self.orphaned = True
+            self._poller.unregister(self._control)
+
+    def _told_to_stop(self, ticket: int | None) -> bool:
+        orders, self._orders.pending = self._orders.pending, []
+        return any(
+            isinstance(order, Stop) and (ticket is None or order.ticket in (None, ticket)) for order in orders
+        )
+
+    def _copy(self, descriptor: int, output: Output) -> None:
+        output.write(self._streams[descriptor], os.read(descriptor, FRAME_BYTES))
+
+    def _finish(self, pid: int, output: Output) -> None:
+        processes.kill_stragglers(pid)
+        while ready := [descriptor for descriptor, _ in self._poller.poll(0) if descriptor in self._streams]:
+            for descriptor in ready:
+                self._copy(descriptor, output)
+
+
+def _reap(pid: int) -> tuple[int | None, bool]:
+    """The exit code of `pid` if it has just ended, and whether no child is left."""
+    code = None
+    try:
+        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
+            if reaped[0] == pid:
+                code = os.waitstatus_to_exitcode(reaped[1])
+    except ChildProcessError:
+        return code, True
+    return code, False

@@ -1,0 +1,103 @@
+"""Prepares what a task starts in: its directory, its scratch space and its output file."""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Final
+
+from slotyard.files import remove_tree
+from taskmanager.keeper.messages import Launch
+from taskmanager.keeper.output import Output
+from taskmanager.logs import LogWriter, log_path
+
+_PLACEHOLDER: Final = re.compile(rb"\{(?:index|entry|attempt|job)\}")
+
+
+class LaunchFailed(Exception):
+    """A task could not be started. The message says why, for its user."""
+
+
+def substitute(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
+    """Replaces in one pass, so that an entry which looks like a placeholder stays as it is."""
+    return _PLACEHOLDER.sub(lambda match: values.get(match[0], match[0]), text) if b"{" in text else text
+
+
+def shown(path: bytes) -> str:
+    return path.decode(errors="backslashreplace")
+
+
+class Surroundings:
+    def __init__(self, launch: Launch) -> None:
+        self._launch = launch
+        self._scratch = os.path.join(launch.slot_directory, "scratch")
+        self._allocation_file = os.path.join(launch.slot_directory, "allocation.json")
+        self._made = False
+        self.directory = launch.directory or os.fsencode(self._scratch)
+        if launch.python and not launch.directory and os.path.isdir(launch.python.directory):
+            self.directory = launch.python.directory
+        self.env = {
+            b"PWD": self.directory,
+            b"SLOTYARD_SCRATCH": os.fsencode(self._scratch),
+            b"SLOTYARD_ALLOCATION_FILE": os.fsencode(self._allocation_file),
+            **launch.env,
+        }
+
+    def enter(self) -> None:
+        if not self._made:
+            self._make_slot_directory()
+        try:
+            os.chdir(self.directory)
+        except OSError as error:
+            raise LaunchFailed(
+                f"node {self._launch.node} cannot enter the directory {shown(self.directory)}: "
+                f"{error.strerror}\n"
+                "ship the directory with --upload, or run in an empty one with --scratch"
+            ) from None
+
+    def open_output(self, subtask: int, number: int, values: Mapping[bytes, bytes]) -> Output:
+        launch, copy = self._launch, None
+        if launch.output:
+            path = substitute(
+                launch.output, {**values, b"{attempt}": b"%d" % number, b"{job}": b"%d" % launch.job}
+            )
+            alone = (launch.task_count == 1 and not launch.python) or any(
+                name in launch.output for name in values
+            )
+            # A retry adds to what the earlier attempt wrote, and tasks that share a file all add to it.
+            fresh = os.O_TRUNC if alone and (number == 0 or b"{attempt}" in launch.output) else 0
+            try:
+                os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+                copy = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | fresh, 0o666)
+            except OSError as error:
+                raise LaunchFailed(
+                    f"node {launch.node} cannot write the output file {shown(path)}: {error.strerror}"
+                ) from None
+        log = LogWriter(
+            log_path(launch.log_directory, subtask, number),
+            launch.log_limit,
+            resume=launch.python is not None,
+        )
+        return Output(log, copy)
+
+    def clean_scratch(self) -> None:
+        try:
+            if not os.listdir(self._scratch):
+                return
+        except OSError:
+            pass  # The task removed it, or made it unreadable.
+        remove_tree(self._scratch)
+        self._made = False
+
+    def remove(self) -> None:
+        remove_tree(self._launch.slot_directory)
+
+    def _make_slot_directory(self) -> None:
+        try:
+            os.makedirs(self._scratch, mode=0o700, exist_ok=True)
+            with open(self._allocation_file, "wb") as file:
+                file.write(self._launch.allocation)
+        except OSError as error:
+            raise LaunchFailed(
+                f"node {self._launch.node} cannot make {self._scratch}: {error.strerror}"
+            ) from None
+        self._made = True

@@ -1,0 +1,95 @@
+"""Turns a slot's descriptor into what its keeper needs, above all the tasks' environment."""
+
+import json
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+from slotyard.resources import MEMORY, VCORE, Resources, as_json
+from slotyard.signals import parse_signal
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import seconds_of, unescape
+from taskmanager.job_files import JobFiles
+from taskmanager.keeper.messages import Launch, Python
+
+DEFAULT_GRACE: Final = 30.0
+
+_THREAD_COUNTS: Final = (
+    b"OMP_NUM_THREADS MKL_NUM_THREADS OPENBLAS_NUM_THREADS NUMBA_NUM_THREADS NUMEXPR_NUM_THREADS "
+    b"VECLIB_MAXIMUM_THREADS BLIS_NUM_THREADS RAYON_NUM_THREADS POLARS_MAX_THREADS"
+).split()
+_CLEAN: Final = b"PATH HOME USER LOGNAME LANG TZ TMPDIR".split()
+# These describe wherever the submitter happened to be, not the task.
+_STALE: Final = frozenset(
+    b"RANK WORLD_SIZE NODE_RANK LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT PWD SLOTYARD_TASK_INDEX "
+    b"SLOTYARD_TASK_COUNT SLOTYARD_ENTRY SLOTYARD_ATTEMPT SLOTYARD_SCRATCH SLOTYARD_ALLOCATION_FILE".split()
+)
+
+
+@dataclass(frozen=True, slots=True)
+class NodeFacts:
+    name: str
+    slots_directory: Path
+    log_limit: int
+
+
+def make_launch(slot: int, vertex: pb.Vertex, granted: Resources, files: JobFiles, node: NodeFacts) -> Launch:
+    surroundings, ending, calls = vertex.surroundings, vertex.ending, vertex.calls
+    python = None
+    if vertex.HasField("calls"):
+        path = [unescape(entry) for entry in calls.path]
+        python = Python(
+            interpreter=unescape(calls.interpreter),
+            version=calls.version,
+            path=[bytes(files.work), *path] if surroundings.upload else path,
+            directory=unescape(calls.directory),
+            blobs=bytes(files.blobs),
+            results=bytes(files.results),
+        )
+    return Launch(
+        job=files.job,
+        slot=slot,
+        node=node.name,
+        argv=[unescape(argument) for argument in vertex.command.argv],
+        is_array=vertex.HasField("array"),
+        task_count=vertex.array.task_count or 1,
+        python=python,
+        env=_environment(vertex, granted, files.job, node.name),
+        directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
+        umask=surroundings.umask if surroundings.HasField("umask") else None,
+        output=unescape(surroundings.output),
+        signal=parse_signal(ending.signal or "TERM", "signal").value,
+        grace=seconds_of(ending.grace) if ending.HasField("grace") else DEFAULT_GRACE,
+        slot_directory=str(node.slots_directory / str(slot)),
+        allocation=json.dumps(as_json(granted)).encode() + b"\n",
+        log_directory=str(files.logs),
+        log_limit=node.log_limit,
+    )
+
+
+def _environment(vertex: pb.Vertex, granted: Resources, job: int, node: str) -> dict[bytes, bytes]:
+    surroundings = vertex.surroundings
+    if surroundings.clean_env:
+        base = {name: os.environb[name] for name in _CLEAN if name in os.environb}
+    elif surroundings.inherited_env:
+        base = {unescape(name): unescape(value) for name, value in surroundings.inherited_env.items()}
+    else:
+        # The daemon's own settings lead to its token, and its thread counts are not this task's.
+        base = {
+            name: value
+            for name, value in os.environb.items()
+            if not name.startswith(b"SLOTYARD_") and name not in _THREAD_COUNTS
+        }
+    env = dict.fromkeys(_THREAD_COUNTS, b"%d" % max(1, granted[VCORE] // 1000))
+    env |= {name: value for name, value in base.items() if name not in _STALE}
+    env |= {
+        b"SLOTYARD_JOB_ID": b"%d" % job,
+        b"SLOTYARD_NODE": node.encode(),
+        b"SLOTYARD_CPUS": f"{granted[VCORE] / 1000:.10g}".encode(),
+        b"SLOTYARD_MEMORY": b"%d" % granted[MEMORY],
+        b"CUDA_VISIBLE_DEVICES": b"",
+    }
+    if vertex.HasField("command"):
+        env[b"SLOTYARD_TASK_COUNT"] = b"%d" % (vertex.array.task_count or 1)
+    return env | {unescape(name): unescape(value) for name, value in surroundings.env.items()}

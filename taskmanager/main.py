@@ -1,0 +1,112 @@
+"""Starts a TaskManager, and stops it with its tasks."""
+
+import asyncio
+import os
+import platform
+import secrets
+import socket
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Final
+
+import psutil
+import structlog
+
+from slotyard.daemon import first_to_end
+from slotyard.files import lock_state_directory, remove_tree
+from slotyard.resources import Resources
+from slotyard.wire import PROTOCOL
+from slotyard.wire.access import find_access
+from slotyard.wire.v1 import jobs_pb2
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+from slotyard.wire.values import resources_to_wire
+from taskmanager.connection import Connection
+from taskmanager.data_port import DataPort
+from taskmanager.keepers import Keepers
+from taskmanager.launch import NodeFacts
+from taskmanager.slots import Slots
+from taskmanager.uplink import Uplink
+
+log = structlog.get_logger()
+
+STOP_GRACE: Final = 8.0
+"""The most that a stopping TaskManager waits for its tasks. Container engines allow it 10 s."""
+_FAREWELL_SECONDS: Final = 1.5
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    name: str
+    state_dir: Path
+    offer: Resources
+    labels: Mapping[str, str]
+    advertise: str | None
+    data_port: int
+    log_limit: int
+    access_file: Path | None
+    address: str | None
+
+
+async def serve(settings: Settings, stop: asyncio.Event) -> None:
+    state_dir = settings.state_dir
+    lock_state_directory(state_dir, "TaskManager", "stop it, or give this one another --name or --state-dir")
+    node = NodeFacts(settings.name, state_dir / "slots", settings.log_limit)
+    keepers, uplink = Keepers(state_dir), Uplink()
+    await keepers.start(node.slots_directory)
+    remove_tree(node.slots_directory)
+    for private in (node.slots_directory, state_dir / "jobs"):
+        private.mkdir(mode=0o700, exist_ok=True)
+    data_port = DataPort(lambda: uplink.token)
+    slots = Slots(node, state_dir / "jobs", keepers, uplink)
+    try:
+        port = await data_port.start(settings.data_port, state_dir / "data-port")
+        connection = Connection(
+            lambda: find_access(settings.access_file, settings.address),
+            _registration(settings, port),
+            slots,
+            uplink,
+            data_port.set_connected,
+        )
+        log.info("taskmanager_started", node=settings.name, offer=str(settings.offer), data_port=port)
+        await first_to_end(connection.run(), slots.until_failure(), _leave_when(stop, slots, connection))
+    finally:
+        await slots.close()
+        await uplink.close()
+        await data_port.stop()
+        keepers.close()
+    log.info("taskmanager_stopped", node=settings.name)
+
+
+async def _leave_when(stop: asyncio.Event, slots: Slots, connection: Connection) -> None:
+    await stop.wait()
+    await slots.leave(STOP_GRACE)
+    connection.leaving = True
+    if connection.connected:
+        # The JobManager answers by closing the stream, which ends `Connection.run` and so this wait.
+        await asyncio.sleep(_FAREWELL_SECONDS)
+
+
+def _registration(settings: Settings, data_port: int) -> pb.RegisterTaskManagerRequest:
+    # The kernel's host name, and no look-up: a resolver can be slow, wrong or outside the cluster.
+    fqdn, memory = socket.gethostname(), psutil.virtual_memory()
+    return pb.RegisterTaskManagerRequest(
+        protocol=PROTOCOL,
+        location=pb.Location(
+            resource_id=settings.name,
+            fqdn=settings.advertise or fqdn,
+            host=fqdn.partition(".")[0],
+            address=settings.advertise or fqdn,
+            data_port=data_port,
+        ),
+        hardware=jobs_pb2.Hardware(
+            cpu_cores=os.cpu_count() or 0,
+            physical_memory=memory.total,
+            free_memory=memory.available,
+            platform=f"{platform.system()} {platform.machine()}",
+        ),
+        slots=resources_to_wire(settings.offer),
+        labels=settings.labels,
+        incarnation=secrets.token_hex(8),
+        directory=str(settings.state_dir / "jobs"),
+    )

@@ -1,0 +1,334 @@
+"""One slot on its node: feeds its worker, times its tasks, and reports what becomes of them."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from time import monotonic
+from typing import Final
+
+from slotyard.daemon import first_to_end
+from slotyard.durations import format_duration
+from slotyard.errors import SlotyardError
+from slotyard.runner.channel import Batch, Detail, Outcome
+from slotyard.states import Reason
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+from taskmanager import endings
+from taskmanager.job_files import JobFiles
+from taskmanager.keeper.messages import Goodbye, Launch
+from taskmanager.keepers import Keepers
+from taskmanager.outbox import Outbox, attempts_message
+from taskmanager.slot_table import AttemptKey, Deployment, Queued, SlotState, SlotTasks
+from taskmanager.worker import Worker
+
+STALL_SECONDS: Final = 0.03
+"""A slot in which no task has ended for this long reports its task as running, and returns its queue."""
+_EXIT_SECONDS: Final = 0.5
+"""How long an idle runner has to exit by itself before it is signalled."""
+
+
+class Slot:
+    """`run` lasts from the slot's first deployment until it is free."""
+
+    def __init__(
+        self,
+        launch: Launch,
+        upload: str,
+        time_limit: float,
+        files: JobFiles,
+        keepers: Keepers,
+        outbox: Outbox,
+    ) -> None:
+        self.id = launch.slot
+        self.files = files
+        self._launch = launch
+        self._upload = upload
+        self._time_limit = time_limit
+        self._keepers = keepers
+        self._outbox = outbox
+        self._loop = asyncio.get_running_loop()
+        self._tasks = SlotTasks()
+        self._worker: Worker | None = None
+        self._worker_has_claimed = False
+        self._stopping: endings.Stopping | None = None
+        self._killed = False
+        self._attention = asyncio.Event()
+        self._stall_timer: asyncio.TimerHandle | None = None
+        self._limit_timer: asyncio.TimerHandle | None = None
+        self._moved_at = 0.0
+        """When the task at the head can have started, at the earliest."""
+        self._running: Queued | None = None
+        """The task that has been reported as running."""
+        self._pinned: deque[tuple[int, set[str]]] = deque()
+        self._sending: dict[AttemptKey, asyncio.Task[None]] = {}
+
+    def held(self) -> pb.Attempts:
+        return attempts_message(self.id, [*self._sending, *self._tasks.held()])
+
+    def submit(self, deployment: Deployment) -> None:
+        if not self._tasks:
+            self._moved_at = monotonic()
+        self._tasks.staged.append(deployment)
+        self._feed()
+        self._watch_for_stall()
+
+    def cancel(self, subtasks: Collection[int], stop_running: bool) -> None:
+        running = self._take_back(subtasks.__contains__)
+        if running and running[1] in subtasks:
+            self._note_running(running)
+            if stop_running:
+                self._stop(running, Reason.CANCELED, "cancelled")
+        for key in self._sending:
+            if key[0] in subtasks:
+                self._outbox.put(pb.ReportItem(running=attempts_message(self.id, [key], self._moved_at)))
+
+    def release(self, at_once: bool = False) -> None:
+        """Ends the slot's processes, with the job's signal and grace unless `at_once`."""
+        if self._tasks.state is SlotState.ACTIVE:
+            self._tasks.transition(SlotState.RELEASING)
+            if running := self._take_back(lambda _: True):
+                self._stop(running, Reason.NODE_LOST, f"its slot on node {self._launch.node} was shut down")
+        self._killed |= at_once
+        if self._worker:
+            self._dismiss(self._worker)
+        self._attention.set()
+
+    def repeat_running(self) -> None:
+        if self._running:
+            self._outbox.put(
+                pb.ReportItem(running=attempts_message(self.id, [self._running[1:]], self._moved_at))
+            )
+
+    async def run(self) -> None:
+        try:
+            while self._tasks.state is SlotState.ACTIVE:
+                if self._tasks.staged:
+                    await self._run_worker()
+                else:
+                    await self._attended()
+            self._take_back(lambda _: True)
+            self._tasks.transition(SlotState.FREE)
+        finally:
+            for timer in (self._stall_timer, self._limit_timer, *self._sending.values()):
+                if timer:
+                    timer.cancel()
+            await asyncio.gather(*self._sending.values(), return_exceptions=True)
+
+    async def _attended(self) -> None:
+        await self._attention.wait()
+        self._attention.clear()
+
+    async def _run_worker(self) -> None:
+        """One worker's life. A runner that crashes or is stopped is replaced when the next task comes."""
+        worker = Worker(self._keepers, self._on_outcomes)
+        try:
+            if self._upload:
+                await first_to_end(self._released(), self.files.unpack_upload(self._upload))
+            if self._tasks.state is not SlotState.ACTIVE:
+                return
+            await worker.start(self._launch)
+        except (SlotyardError, OSError) as error:
+            self._fail_staged(
+                lambda blobs: True, f"node {self._launch.node} cannot prepare the task: {error}"
+            )
+            return
+        self._worker, self._worker_has_claimed = worker, False
+        if self._tasks.state is not SlotState.ACTIVE:
+            self._dismiss(worker)
+        stager = asyncio.create_task(self._stage_forever())
+        try:
+            goodbye, unclaimed = await worker.ended()
+        finally:
+            self._worker = None
+            stager.cancel()
+        self._worker_died(goodbye, unclaimed)
+        with suppress(asyncio.CancelledError):
+            await stager
+
+    async def _released(self) -> None:
+        while self._tasks.state is SlotState.ACTIVE:
+            await self._attended()
+
+    async def _stage_forever(self) -> None:
+        """Fetches the blobs that hold up the first staged deployment."""
+        while True:
+            self._hand_over()
+            names = self._tasks.staged[0].blobs if self._tasks.staged else set()
+            if self.files.has(names):
+                await self._attended()
+                continue
+            self.files.pins.update(names)
+            try:
+                for name in names:
+                    await self._fetch(name)
+            finally:
+                self._unpin(names)
+
+    async def _fetch(self, name: str) -> None:
+        try:
+            await self.files.fetch(name)
+        except (SlotyardError, OSError) as error:
+            self._fail_staged(
+                lambda blobs: name in blobs,
+                f"node {self._launch.node} cannot fetch a value that the call needs: {error}",
+            )
+
+    def _feed(self) -> None:
+        self._hand_over()
+        if self._tasks.staged:
+            self._attention.set()
+
+    def _hand_over(self) -> None:
+        tasks, worker = self._tasks, self._worker
+        while worker and tasks.staged and not self._stopping and tasks.state is SlotState.ACTIVE:
+            names = tasks.staged[0].blobs
+            if not self.files.has(names):
+                return
+            if not tasks.queued:
+                self._moved_at = monotonic()
+            deployment, tickets = tasks.hand_over()
+            if names:
+                self.files.pins.update(names)
+                self._pinned.append((tickets[-1], names))
+            worker.send(
+                Batch(tickets.start, deployment.tasks, [callee.code for callee in deployment.callees])
+            )
+            worker.issue(tickets)
+
+    def _unpin(self, names: Collection[str]) -> None:
+        for name in names:
+            self.files.pins[name] -= 1
+            if not self.files.pins[name]:
+                del self.files.pins[name]
+
+    def _on_outcomes(self, outcomes: list[Outcome]) -> None:
+        done = self._tasks.complete([outcome.ticket for outcome in outcomes])
+        self._worker_has_claimed, self._moved_at = True, outcomes[-1].ended
+        if self._stopping:
+            for outcome in outcomes:
+                self._stopping.explain(outcome)
+        self._report(done, outcomes)
+        if self._running in done:
+            self._head_ended()
+            # A keeper carries on after a stop. A runner does not, and nothing is queued until it is replaced.
+            if self._stopping and not self._launch.python:
+                self._stopping = None
+                self._feed()
+        while self._pinned and not (self._tasks.queued and self._tasks.queued[0][0] <= self._pinned[0][0]):
+            self._unpin(self._pinned.popleft()[1])
+        self._watch_for_stall()
+
+    def _report(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
+        if large := [row for row, outcome in enumerate(outcomes) if outcome.detail and outcome.detail.blob]:
+            for row in large:
+                self._sending[tasks[row][1:]] = asyncio.create_task(
+                    self._send_result(tasks[row], outcomes[row])
+                )
+            small = [row for row in range(len(tasks)) if row not in large]
+            tasks, outcomes = [tasks[row] for row in small], [outcomes[row] for row in small]
+        if tasks:
+            self._outbox.put_outcomes(
+                self.files.job, self.id, self._launch.python is not None, tasks, outcomes
+            )
+
+    async def _send_result(self, task: Queued, outcome: Outcome) -> None:
+        assert outcome.detail
+        try:
+            await self.files.send_result(outcome.detail.blob)
+        except (SlotyardError, OSError) as error:
+            outcome.detail = Detail(
+                Reason.EXCEPTION, f"its result could not be sent from node {self._launch.node}: {error}"
+            )
+        del self._sending[task[1:]]
+        self._outbox.put_outcomes(self.files.job, self.id, True, [task], [outcome])
+
+    def _fail_staged(self, needs: Callable[[Collection[str]], bool], message: str) -> None:
+        failed = self._tasks.unstage(lambda task, of: needs(of.callees[task[3]].blobs if of.callees else ()))
+        self._fail(failed, Detail(Reason.LAUNCH_FAILED, message, unstarted=True))
+
+    def _fail(self, attempts: Sequence[AttemptKey], detail: Detail) -> None:
+        now = monotonic()
+        self._report(
+            [(0, *attempt) for attempt in attempts], [Outcome(0, now, now, b"", detail)] * len(attempts)
+        )
+
+    def _worker_died(self, goodbye: Goodbye | None, unclaimed: list[int]) -> None:
+        revocation = self._tasks.revoke(unclaimed, lambda _: True)
+        claimed = self._tasks.complete([ticket for ticket, _, _ in self._tasks.queued])
+        for task in claimed:
+            outcome = Outcome(
+                task[0], self._moved_at, monotonic(), b"", endings.crash(goodbye, self._launch.node)
+            )
+            if self._stopping:
+                self._stopping.explain(outcome)
+            self._report([task], [outcome])
+        if claimed or self._worker_has_claimed or self._tasks.state is not SlotState.ACTIVE:
+            self._return(revocation.returned)
+        else:
+            self._fail(revocation.returned, endings.failed_start(goodbye, self._launch.node))
+        while self._pinned:
+            self._unpin(self._pinned.popleft()[1])
+        self._head_ended()
+        self._stopping = None
+
+    def _take_back(self, wanted: Callable[[int], bool]) -> Queued | None:
+        """Returns the wanted tasks that have not started, and gives the one that is running, if any."""
+        revocation = self._tasks.revoke(self._worker.drain() if self._worker else [], wanted)
+        if self._worker:
+            self._worker.issue(revocation.reissue)
+        self._return(revocation.returned)
+        return revocation.running
+
+    def _return(self, attempts: Sequence[AttemptKey]) -> None:
+        if attempts:
+            self._outbox.put(pb.ReportItem(returned=attempts_message(self.id, attempts)))
+
+    def _stop(self, running: Queued, reason: Reason, message: str) -> None:
+        # With no ticket left to claim, the signal can hit no other task.
+        if self._worker and not self._stopping and self._take_back(lambda _: True) == running:
+            self._note_running(running)
+            self._stopping = endings.Stopping(running[0], monotonic(), reason, message)
+            self._worker.stop(running[0])
+
+    def _dismiss(self, worker: Worker) -> None:
+        if self._killed:
+            worker.kill()
+        else:
+            worker.dismiss()
+            self._head_ended()
+            self._limit_timer = self._loop.call_later(_EXIT_SECONDS, worker.stop, None)
+
+    def _watch_for_stall(self) -> None:
+        if self._tasks and not self._stall_timer:
+            self._stall_timer = self._loop.call_later(STALL_SECONDS, self._check_for_stall)
+
+    def _check_for_stall(self) -> None:
+        self._stall_timer = None
+        if not self._tasks or self._tasks.state is not SlotState.ACTIVE:
+            return
+        if monotonic() - self._moved_at < STALL_SECONDS * 0.9:
+            self._watch_for_stall()
+            return
+        head = self._tasks.held()[0][0]
+        if running := self._take_back(lambda subtask: subtask != head):
+            self._note_running(running)
+        else:
+            self._moved_at = monotonic()
+            self._watch_for_stall()
+
+    def _note_running(self, running: Queued) -> None:
+        if running != self._running:
+            self._head_ended()
+            self._running = running
+            self.repeat_running()
+            if self._time_limit:
+                message = f"it passed its time limit of {format_duration(self._time_limit)}"
+                self._limit_timer = self._loop.call_later(
+                    self._time_limit, self._stop, running, Reason.TIME_LIMIT, message
+                )
+
+    def _head_ended(self) -> None:
+        self._running = None
+        if self._limit_timer:
+            self._limit_timer.cancel()
+            self._limit_timer = None

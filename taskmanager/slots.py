@@ -1,0 +1,159 @@
+"""All of a node's slots: carries out the JobManager's instructions, and accounts for what the node holds."""
+
+import asyncio
+import os
+from collections.abc import Coroutine
+from contextlib import suppress
+from pathlib import Path
+
+from slotyard.files import remove_tree
+from slotyard.wire.v1 import calls_pb2, jobs_pb2
+from slotyard.wire.v1 import taskmanagers_pb2 as pb
+from slotyard.wire.values import resources_from_wire, seconds_of
+from taskmanager.job_files import JobFiles
+from taskmanager.keepers import Keepers
+from taskmanager.launch import NodeFacts, make_launch
+from taskmanager.log_pages import read_page
+from taskmanager.outbox import Outbox, attempts_message
+from taskmanager.slot import Slot
+from taskmanager.slot_table import AttemptKey, Callee, Deployment
+from taskmanager.uplink import Uplink
+
+
+class Slots:
+    def __init__(self, node: NodeFacts, jobs_root: Path, keepers: Keepers, uplink: Uplink) -> None:
+        self.outbox = Outbox()
+        self.journal_id = ""
+        self._node = node
+        self._jobs_root = jobs_root
+        self._keepers = keepers
+        self._uplink = uplink
+        self._slots: dict[int, Slot] = {}
+        self._files: dict[int, JobFiles] = {}
+        self._emptied = asyncio.Event()
+        self._duties: set[asyncio.Task[None]] = set()
+        self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._declined: dict[int, list[AttemptKey]] | None = None
+        """Set while the node is leaving: the tasks that it has been sent since."""
+
+    @property
+    def allocations(self) -> list[int]:
+        return [*self._slots, *(self._declined or ())]
+
+    async def until_failure(self) -> None:
+        """Raises the error of the first duty that has a bug."""
+        await self._failure
+
+    def stored_jobs(self) -> list[int]:
+        with suppress(FileNotFoundError):
+            return [int(name) for name in os.listdir(self._jobs_root / self.journal_id) if name.isdecimal()]
+        return []
+
+    def open_account(self) -> None:
+        self.outbox.start_over([slot.held() for slot in self._slots.values()])
+        for slot in self._slots.values():
+            slot.repeat_running()
+
+    def obey(self, instruction: pb.Instruction) -> None:
+        match instruction.WhichOneof("item"):
+            case "submit_tasks":
+                self._submit(instruction.submit_tasks)
+            case "cancel_tasks" if slot := self._slots.get(instruction.cancel_tasks.allocation):
+                slot.cancel(set(instruction.cancel_tasks.subtasks), instruction.cancel_tasks.stop_running)
+            case "free_slot" if slot := self._slots.get(instruction.free_slot):
+                slot.release()
+            case "free_slot":
+                self.outbox.put(pb.ReportItem(freed=instruction.free_slot))
+            case "fetch_logs":
+                self._spawn(self._deliver_logs(instruction.fetch_logs))
+            case "forget_job":
+                self._spawn(asyncio.to_thread(remove_tree, self._job_directory(instruction.forget_job)))
+
+    async def discard(self) -> None:
+        """Kills everything and reports none of it: the JobManager has given these slots up."""
+        await self._release_all(at_once=True)
+        self.outbox.clear()
+
+    async def leave(self, grace: float) -> None:
+        """Stops the tasks, takes no more, and tells the JobManager."""
+        self._declined = {}
+        with suppress(TimeoutError):
+            await asyncio.wait_for(self._release_all(at_once=False), grace)
+        await self._release_all(at_once=True)
+        for allocation, attempts in self._declined.items():
+            self.outbox.put(pb.ReportItem(returned=attempts_message(allocation, attempts)))
+        self.outbox.put(pb.ReportItem(leaving=True))
+
+    async def close(self) -> None:
+        for duty in self._duties:
+            duty.cancel()
+        await asyncio.gather(*self._duties, return_exceptions=True)
+
+    def _submit(self, submit: pb.SubmitTasks) -> None:
+        subtasks, attempts = submit.subtasks[:], submit.attempts[:]
+        slot = self._slots.get(submit.allocation)
+        if self._declined is not None and (submit.HasField("slot") or submit.allocation in self._declined):
+            # Returned now, they would only be sent here again.
+            self._declined.setdefault(submit.allocation, []).extend(zip(subtasks, attempts, strict=True))
+            return
+        if slot is None and submit.HasField("slot"):
+            slot = self._open(submit.allocation, submit.slot)
+        if slot is None:
+            return  # It has been freed, and the report of that, which is on its way, returns these tasks.
+        callees = [
+            Callee(each.code, each.blobs[:]) for each in map(calls_pb2.Callee.FromString, submit.callees)
+        ]
+        positions = submit.callee[:] or [0] * len(subtasks)
+        slot.submit(
+            Deployment(list(zip(subtasks, attempts, submit.arguments[:], positions, strict=True)), callees)
+        )
+
+    def _open(self, allocation: int, descriptor: pb.SlotDescriptor) -> Slot:
+        job, vertex = descriptor.job, jobs_pb2.Vertex.FromString(descriptor.vertex)
+        if job not in self._files:
+            cache = self._node.slots_directory / f"job-{job}-{allocation}"
+            self._files[job] = JobFiles(job, self._job_directory(job), cache, self._uplink)
+        files = self._files[job]
+        files.slots += 1
+        launch = make_launch(allocation, vertex, resources_from_wire(descriptor.granted), files, self._node)
+        time_limit = seconds_of(vertex.ending.time_limit)
+        slot = self._slots[allocation] = Slot(
+            launch, vertex.surroundings.upload, time_limit, files, self._keepers, self.outbox
+        )
+        self._spawn(self._run(slot))
+        return slot
+
+    async def _run(self, slot: Slot) -> None:
+        await slot.run()
+        if (left := self._node.slots_directory / str(slot.id)).exists():
+            await asyncio.to_thread(remove_tree, left)
+        del self._slots[slot.id]
+        self.outbox.put(pb.ReportItem(freed=slot.id))
+        self._emptied.set()
+        slot.files.slots -= 1
+        if not slot.files.slots:
+            await self._files.pop(slot.files.job).close()
+
+    async def _release_all(self, at_once: bool) -> None:
+        for slot in self._slots.values():
+            slot.release(at_once)
+        while self._slots:
+            self._emptied.clear()
+            await self._emptied.wait()
+
+    async def _deliver_logs(self, fetch: pb.FetchLogs) -> None:
+        directory = str(self._job_directory(fetch.job) / "logs")
+        await self._uplink.deliver_logs(await asyncio.to_thread(read_page, directory, fetch))
+
+    def _job_directory(self, job: int) -> Path:
+        return self._jobs_root / self.journal_id / str(job)
+
+    def _spawn(self, duty: Coroutine[None, None, None]) -> None:
+        task = asyncio.create_task(duty)
+        self._duties.add(task)
+        task.add_done_callback(self._duty_ended)
+
+    def _duty_ended(self, task: asyncio.Task[None]) -> None:
+        self._duties.discard(task)
+        if not task.cancelled() and (error := task.exception()) and not self._failure.done():
+            self._failure.set_exception(error)

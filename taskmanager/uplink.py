@@ -1,0 +1,87 @@
+"""The second connection to the JobManager, for bulk bytes: blobs and logs."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from pathlib import Path
+from typing import Final
+
+import grpc
+import structlog
+
+from slotyard.blobs import CHUNK_BYTES, BlobWriter
+from slotyard.errors import ClusterUnavailable, Refused
+from slotyard.wire import channels
+from slotyard.wire.access import Access
+from slotyard.wire.v1 import blobs_pb2, blobs_pb2_grpc, taskmanagers_pb2, taskmanagers_pb2_grpc
+
+log = structlog.get_logger()
+
+_RETRY_SECONDS: Final = 0.25
+
+
+class Uplink:
+    """Transfers wait for a JobManager that is away. They raise SlotyardError if it refuses them."""
+
+    def __init__(self) -> None:
+        self._access: Access | None = None
+        self._channels: list[grpc.aio.Channel] = []
+
+    @property
+    def token(self) -> str | None:
+        return self._access.token if self._access else None
+
+    def use(self, access: Access) -> None:
+        if access != self._access:
+            self._access, self._metadata = access, channels.metadata(access)
+            # An earlier channel stays open, since closing it would cancel the transfers that it still has.
+            self._channels.append(channels.open_aio_channel(access))
+            self._blobs: blobs_pb2_grpc.BlobsAsyncStub = blobs_pb2_grpc.BlobsStub(self._channels[-1])  # type: ignore[assignment]
+            self._nodes: taskmanagers_pb2_grpc.TaskManagersAsyncStub = taskmanagers_pb2_grpc.TaskManagersStub(
+                self._channels[-1]
+            )  # type: ignore[assignment]
+
+    async def close(self) -> None:
+        for channel in self._channels:
+            await channel.close()
+
+    async def download(self, job: int, name: str, directory: Path) -> None:
+        async def attempt() -> None:
+            with BlobWriter(directory) as blob:
+                async for chunk in self._blobs.GetBlob(
+                    blobs_pb2.BlobRef(job=job, name=name), metadata=self._metadata
+                ):
+                    await asyncio.to_thread(blob.write, chunk.data)
+                if (found := blob.finish()) != name:
+                    (directory / found).unlink()
+                    raise Refused(f"blob {name} is damaged on the JobManager's disk")
+
+        await self._persist(attempt)
+
+    async def upload(self, job: int, path: Path) -> None:
+        async def attempt() -> None:
+            with path.open("rb") as file:
+
+                async def chunks() -> AsyncIterator[blobs_pb2.BlobChunk]:
+                    while data := await asyncio.to_thread(file.read, CHUNK_BYTES):
+                        yield blobs_pb2.BlobChunk(job=job, data=data)
+
+                await self._blobs.PutBlob(chunks(), metadata=self._metadata)
+
+        await self._persist(attempt)
+
+    async def deliver_logs(self, page: taskmanagers_pb2.LogPage) -> None:
+        try:
+            await self._nodes.DeliverLogs(page, metadata=self._metadata, wait_for_ready=True, timeout=30)
+        except grpc.RpcError as error:
+            log.warning("logs_not_delivered", cause=error.details())
+
+    async def _persist(self, attempt: Callable[[], Awaitable[None]]) -> None:
+        while True:
+            try:
+                await attempt()
+                return
+            except grpc.RpcError as failure:
+                error = channels.to_error(failure, self._access.address if self._access else "")
+                if not isinstance(error, ClusterUnavailable):
+                    raise error from None
+            await asyncio.sleep(_RETRY_SECONDS)
