@@ -23,6 +23,9 @@ from taskmanager.worker import Worker
 
 STALL_SECONDS: Final = 0.03
 """A slot in which no task has ended for this long reports its task as running, and returns its queue."""
+_LONGEST_REST: Final = 0.01
+"""A slot with work queued ahead lets its outcomes gather for a third of that work, and this long at most."""
+_OVERHEAD_SECONDS: Final = 10e-6
 _EXIT_SECONDS: Final = 0.5
 """How long an idle runner has to exit by itself before it is signalled."""
 
@@ -217,6 +220,10 @@ class Slot:
         while self._pinned and not (self._tasks.queued and self._tasks.queued[0][0] <= self._pinned[0][0]):
             self._unpin(self._pinned.popleft()[1])
         self._watch_for_stall()
+        # A report costs the daemons 0.6 ms, which is as much as a short command or forty short calls.
+        backlog = len(self._tasks.queued) * (outcomes[-1].ended - outcomes[-1].started + _OVERHEAD_SECONDS)
+        if self._worker and backlog >= 0.003 and len(self._tasks.queued) >= 4:
+            self._worker.rest(min(backlog / 3, _LONGEST_REST))
 
     def _report(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
         if large := [row for row, outcome in enumerate(outcomes) if outcome.detail and outcome.detail.blob]:
@@ -303,6 +310,8 @@ class Slot:
             self._stall_timer = self._loop.call_later(STALL_SECONDS, self._check_for_stall)
 
     def _check_for_stall(self) -> None:
+        if self._worker:
+            self._worker.collect()
         self._stall_timer = None
         if not self._tasks or self._tasks.state is not SlotState.ACTIVE:
             return

@@ -1,4 +1,4 @@
-"""A TaskManager's end of one keeper: its two sockets and its ticket pipe."""
+"""A TaskManager's end of one keeper: its control socket, and the pipes for tasks, tickets and outcomes."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import socket
 from array import array
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack, suppress
-from typing import Final, Generic, TypeVar
+from typing import Final
 
 import msgspec
 import structlog
@@ -17,64 +17,52 @@ from taskmanager.keepers import Keepers
 
 log = structlog.get_logger()
 
-_T = TypeVar("_T")
 _OUTCOMES: Final = msgspec.msgpack.Decoder(Outcome)
 _NEWS: Final["msgspec.msgpack.Decoder[Hello | Goodbye]"] = msgspec.msgpack.Decoder(Hello | Goodbye)
+_PIPE_BYTES: Final = 1 << 16
 
 
-class _Messages(asyncio.Protocol, Generic[_T]):
-    def __init__(
-        self, frames: FrameReader[_T], deliver: Callable[[list[_T]], None], garbled: Callable[[], None]
-    ) -> None:
-        self.closed = asyncio.Event()
-        self._frames = frames
-        self._deliver = deliver
-        self._garbled = garbled
-        self._trusted = True
-
-    def data_received(self, data: bytes) -> None:
-        try:
-            if self._trusted and (messages := self._frames.feed(data)):
-                self._deliver(messages)
-        except ValueError as error:
-            # User code can write to any descriptor of its runner.
-            log.warning("worker_garbled", cause=str(error))
-            self._trusted = False
-            self._garbled()
-
-    def connection_lost(self, exc: Exception | None) -> None:
-        self.closed.set()
-
-
-class Worker:
+class Worker(asyncio.Protocol):
     """Make one, await `start`, and await `ended` to release what it holds."""
 
     def __init__(self, keepers: Keepers, on_outcomes: Callable[[list[Outcome]], None]) -> None:
         self._keepers = keepers
-        self._outcomes = _Messages(FrameReader(_OUTCOMES), on_outcomes, self.kill)
-        self._news = _Messages(FrameReader(_NEWS), self._on_news, self.kill)
+        self._on_outcomes = on_outcomes
+        self._loop = asyncio.get_running_loop()
+        self._outcome_frames, self._news_frames = FrameReader(_OUTCOMES), FrameReader(_NEWS)
+        self._listening = True
+        self._rest: asyncio.TimerHandle | None = None
+        self._keeper_gone = asyncio.Event()
         self._pid: int | None = None
         self._goodbye: Goodbye | None = None
 
     async def start(self, launch: Launch) -> None:
-        loop = asyncio.get_running_loop()
-        with ExitStack() as theirs, ExitStack() as on_failure:
-            (control, their_control), (data, their_data) = pairs = socket.socketpair(), socket.socketpair()
-            for own, other in pairs:
-                on_failure.enter_context(own)
-                theirs.enter_context(other)
+        with ExitStack() as theirs, ExitStack() as ours:
+            control, their_control = socket.socketpair()
+            ours.enter_context(control)
+            theirs.enter_context(their_control)
+            tasks, their_tasks = socket.socketpair()
+            ours.enter_context(tasks)
+            theirs.enter_context(their_tasks)
+            self._outcomes, their_outcomes = os.pipe()
+            ours.callback(os.close, self._outcomes)
+            theirs.callback(os.close, their_outcomes)
             self._tickets, issue = os.pipe()
             self._issue: int | None = issue
             os.set_blocking(self._tickets, False)
-            self._keepers.request([their_control.fileno(), their_data.fileno(), self._tickets])
-            on_failure.pop_all()
-        self._control, _ = await loop.create_unix_connection(lambda: self._news, sock=control)
-        self._data, _ = await loop.create_unix_connection(lambda: self._outcomes, sock=data)
+            os.set_blocking(self._outcomes, False)
+            self._keepers.request(
+                [their_control.fileno(), their_tasks.fileno(), self._tickets, their_outcomes]
+            )
+            ours.pop_all()
+        self._control, _ = await self._loop.create_unix_connection(lambda: self, sock=control)
+        self._tasks, _ = await self._loop.create_unix_connection(asyncio.Protocol, sock=tasks)
+        self._loop.add_reader(self._outcomes, self.collect)
         self._order(launch)
 
     def send(self, batch: Batch) -> None:
-        if not self._data.is_closing():
-            self._data.write(frame(batch))
+        if not self._tasks.is_closing():
+            self._tasks.write(frame(batch))
 
     def issue(self, tickets: Iterable[int]) -> None:
         if self._issue is not None and (data := array("I", tickets).tobytes()):
@@ -83,9 +71,32 @@ class Worker:
     def drain(self) -> list[int]:
         """Takes back the tickets that have not been claimed, in one atomic read."""
         try:
-            return array("I", os.read(self._tickets, 1 << 16)).tolist()
+            return array("I", os.read(self._tickets, _PIPE_BYTES)).tolist()
         except BlockingIOError:
             return []
+
+    def collect(self) -> bool:
+        """Passes on the outcomes that have been written, and says whether there may be more."""
+        try:
+            data = os.read(self._outcomes, _PIPE_BYTES) if self._listening else b""
+            if outcomes := self._outcome_frames.feed(data):
+                self._on_outcomes(outcomes)
+        except BlockingIOError:
+            return False
+        except ValueError as error:
+            # User code can write to any descriptor of its runner.
+            log.warning("worker_garbled", cause=str(error))
+            self.kill()
+            data = b""
+        if not data:
+            self._stop_listening()
+        return bool(data)
+
+    def rest(self, seconds: float) -> None:
+        """Lets outcomes gather in their pipe, where they are as safe as here, instead of waking for each."""
+        if self._listening and not self._rest and not self._outcome_frames.is_inside_a_frame:
+            self._loop.remove_reader(self._outcomes)
+            self._rest = self._loop.call_later(seconds, self._wake)
 
     def stop(self, ticket: int | None) -> None:
         self._order(Stop(ticket))
@@ -95,39 +106,51 @@ class Worker:
         if self._issue is not None:
             os.close(self._issue)
             self._issue = None
-        self._half_close(self._data)
+        self._tasks.close()
 
     def kill(self) -> None:
         """Has the keeper kill the slot's processes at once, as it would if this TaskManager died."""
         self.dismiss()
-        self._half_close(self._control)
+        if not self._control.is_closing():
+            self._control.write_eof()
 
     async def ended(self) -> tuple[Goodbye | None, list[int]]:
         """Once its processes are gone: the keeper's last word, if any, and the unclaimed tickets."""
-        await self._news.closed.wait()
+        await self._keeper_gone.wait()
         await self._keepers.keeper_ended(self._pid, cleanly=self._goodbye is not None)
-        with suppress(TimeoutError):
-            await asyncio.wait_for(self._outcomes.closed.wait(), 5)
-        self._data.abort()
+        while self.collect():
+            pass
+        self._stop_listening()
+        self._tasks.abort()
         self.dismiss()
         unclaimed = self.drain()
         os.close(self._tickets)
+        os.close(self._outcomes)
         return self._goodbye, unclaimed
+
+    def data_received(self, data: bytes) -> None:
+        for message in self._news_frames.feed(data):
+            if isinstance(message, Hello):
+                self._pid = message.pid
+                self._keepers.pids.add(message.pid)
+            else:
+                self._goodbye = message
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._keeper_gone.set()
 
     def _order(self, order: Launch | Stop) -> None:
         # Once the socket has been half closed, the keeper is already killing everything.
         with suppress(RuntimeError):
             self._control.write(frame(order))
 
-    @staticmethod
-    def _half_close(transport: asyncio.Transport) -> None:
-        if not transport.is_closing():
-            transport.write_eof()
+    def _wake(self) -> None:
+        self._rest = None
+        self._loop.add_reader(self._outcomes, self.collect)
 
-    def _on_news(self, messages: list[Hello | Goodbye]) -> None:
-        for message in messages:
-            if isinstance(message, Hello):
-                self._pid = message.pid
-                self._keepers.pids.add(message.pid)
-            else:
-                self._goodbye = message
+    def _stop_listening(self) -> None:
+        if self._listening:
+            self._listening = False
+            self._loop.remove_reader(self._outcomes)
+            if self._rest:
+                self._rest.cancel()

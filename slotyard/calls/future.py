@@ -1,5 +1,7 @@
 """The Future of one call."""
 
+import _thread
+import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from typing import TypeVar
@@ -11,7 +13,23 @@ _T = TypeVar("_T")
 NO_CALLEE = Callee(b"", b"", ())
 
 
+class _Latch(_thread.RLock):  # type: ignore[misc]
+    """The part of a Condition that a Future uses. Most are never waited on, and need only its lock."""
+
+    _condition: threading.Condition | None = None
+
+    def wait(self, timeout: float | None = None) -> bool:
+        self._condition = self._condition or threading.Condition(self)
+        return self._condition.wait(timeout)
+
+    def notify_all(self) -> None:
+        if self._condition:
+            self._condition.notify_all()
+            self._condition = None
+
+
 class CallFuture(Future[_T]):
+    _done_callbacks: list[object]
     number = -1
     weight = 0
     """The bytes that it counts for while it is in flight."""
@@ -21,7 +39,10 @@ class CallFuture(Future[_T]):
     def __init__(
         self, withdraw: Callable[[Sequence["CallFuture[_T]"]], None], callee: Callee, arguments: bytes
     ) -> None:
-        super().__init__()
+        # What `Future.__init__` sets, but with a condition that is far cheaper to make and to collect.
+        self._condition = _Latch()  # type: ignore[assignment]
+        self._state, self._result, self._exception = "PENDING", None, None
+        self._waiters, self._done_callbacks = [], []
         self.callee = callee
         self.arguments = arguments
         self._withdraw = withdraw

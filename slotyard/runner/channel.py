@@ -2,14 +2,15 @@
 
 Tasks arrive in batches on a socket, and a 4-byte ticket for each on a pipe. To claim a task, the worker
 reads its ticket. To take tasks back, the TaskManager drains the pipe, which works even while user code
-holds the GIL. An outcome is written before the next claim, so a crash blames exactly one task.
+holds the GIL. An outcome is written to a second pipe before the next claim, so a crash blames exactly one
+task.
 """
 
 import os
+import select
 import socket
 import struct
-from collections.abc import Callable
-from typing import Final, Generic, TypeVar
+from typing import Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
@@ -72,6 +73,10 @@ class FrameReader(Generic[_T]):
         self._decode = decoder.decode
         self._partial = bytearray()
 
+    @property
+    def is_inside_a_frame(self) -> bool:
+        return bool(self._partial)
+
     def feed(self, data: bytes) -> list[_T]:
         self._partial += data
         messages, start, size = [], 0, len(self._partial)
@@ -111,16 +116,22 @@ class Inbox(Generic[_T]):
         return self.pending.pop(0)
 
 
+class Descriptors(NamedTuple):
+    tasks: int
+    tickets: int
+    outcomes: int
+
+
 class TaskSource:
     """The worker's end. Its methods raise EOFError when the slot is over."""
 
-    def __init__(self, data: socket.socket, tickets: int, wait: Callable[[], object]) -> None:
-        """`wait` blocks until the ticket pipe, which does not block, may be readable."""
+    def __init__(self, descriptors: Descriptors) -> None:
         self.batch = Batch(0, [], [])
-        self._inbox = Inbox(data, msgspec.msgpack.Decoder(Batch))
-        self._send = data.sendall
-        self._tickets = tickets
-        self._wait = wait
+        tasks, self._tickets, self._outcomes = descriptors
+        self._inbox = Inbox(socket.socket(fileno=tasks), msgspec.msgpack.Decoder(Batch))
+        # The ticket pipe does not block, since the TaskManager reads from the same end.
+        self._poller = select.poll()
+        self._poller.register(self._tickets, select.POLLIN)
 
     def load_first_batch(self) -> None:
         """Lets a worker prepare for its tasks before it claims one."""
@@ -132,7 +143,7 @@ class TaskSource:
                 raw = os.read(self._tickets, 4)
                 break
             except BlockingIOError:
-                self._wait()
+                self._poller.poll()
         if not raw:
             raise EOFError
         (ticket,) = TICKET.unpack(raw)
@@ -141,4 +152,6 @@ class TaskSource:
         return ticket, self.batch.tasks[position]
 
     def report(self, outcome: Outcome) -> None:
-        self._send(frame(outcome))
+        data = frame(outcome)
+        while (written := os.write(self._outcomes, data)) < len(data):
+            data = data[written:]

@@ -2,8 +2,6 @@
 
 import os
 import pickle
-import select
-import socket
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,20 +17,19 @@ from slotyard.states import Reason
 _FUNCTIONS_KEPT: Final = 64
 
 
-def main(version: str, data: str, tickets: str, blobs: str, results: str) -> None:
+def main(version: str, blobs: str, results: str, *inherited: str) -> None:
     if int(version) != channel.VERSION:
         sys.exit(
             f"{sys.executable} has a version of Slotyard that this node's cannot work with; install the "
             "same on both"
         )
     values.blob_directory = blobs
-    for descriptor in (data, tickets):
-        os.set_inheritable(int(descriptor), False)
+    descriptors = channel.Descriptors(*map(int, inherited))
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
     processes.become_subreaper()
-    poller = select.poll()
-    poller.register(int(tickets), select.POLLIN)
     with suppress(EOFError, ConnectionError):
-        Runner(TaskSource(socket.socket(fileno=int(data)), int(tickets), poller.poll), results).serve()
+        Runner(TaskSource(descriptors), results).serve()
 
 
 class Runner:

@@ -7,6 +7,7 @@ import sys
 import traceback
 
 from slotyard import processes
+from slotyard.runner.channel import Descriptors
 from taskmanager.keeper.keeper import keep
 
 
@@ -16,27 +17,27 @@ def main(requests: socket.socket, lock: int) -> None:
     requests.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        message, descriptors, _, _ = socket.recv_fds(requests, 1, 3)
+        message, descriptors, _, _ = socket.recv_fds(requests, 1, 4)
         if not message:
             return
         try:
-            if len(descriptors) == 3 and os.fork() == 0:
+            if len(descriptors) == 4 and os.fork() == 0:
                 requests.close()
-                _become_keeper(*descriptors)
+                _become_keeper(descriptors[0], Descriptors(*descriptors[1:]))
         except OSError:
             traceback.print_exc()  # The slot sees its sockets close, and reports it.
         for descriptor in descriptors:
             os.close(descriptor)
 
 
-def _become_keeper(control: int, data: int, tickets: int) -> None:
+def _become_keeper(control: int, descriptors: Descriptors) -> None:
     try:
-        for descriptor in (control, data, tickets):
+        for descriptor in (control, *descriptors):
             os.set_inheritable(descriptor, False)
         os.setsid()
         processes.set_name(b"slotyard-keeper")
         processes.become_subreaper()
-        keep(socket.socket(fileno=control), socket.socket(fileno=data), tickets)
+        keep(socket.socket(fileno=control), descriptors)
     except BaseException:
         traceback.print_exc()
         os._exit(1)

@@ -1,13 +1,12 @@
 """A keeper's life, from its launch message to its goodbye."""
 
 import os
-import select
 import socket
 from contextlib import suppress
 
 import msgspec
 
-from slotyard.runner.channel import Inbox, TaskSource, frame
+from slotyard.runner.channel import Descriptors, Inbox, TaskSource, frame
 from taskmanager.keeper.commands import Commands
 from taskmanager.keeper.messages import Goodbye, Hello, Launch, Stop
 from taskmanager.keeper.python import keep_runner
@@ -17,7 +16,7 @@ from taskmanager.keeper.surroundings import Surroundings
 _ORDERS: "msgspec.msgpack.Decoder[Launch | Stop]" = msgspec.msgpack.Decoder(Launch | Stop)
 
 
-def keep(control: socket.socket, data: socket.socket, tickets: int) -> None:
+def keep(control: socket.socket, descriptors: Descriptors) -> None:
     # A closed socket means that the TaskManager has gone, and nobody is left to tell.
     with suppress(EOFError, ConnectionError):
         control.sendall(frame(Hello(os.getpid())))
@@ -29,17 +28,15 @@ def keep(control: socket.socket, data: socket.socket, tickets: int) -> None:
         surroundings, supervisor = Surroundings(launch), Supervisor(control, orders, launch)
         try:
             if launch.python:
-                goodbye = keep_runner(launch, launch.python, surroundings, supervisor, data, tickets)
+                goodbye = keep_runner(launch, launch.python, surroundings, supervisor, descriptors)
             else:
-                goodbye = _keep_commands(Commands(launch, surroundings, supervisor), data, tickets)
+                goodbye = _keep_commands(Commands(launch, surroundings, supervisor), descriptors)
         finally:
             surroundings.remove()
         control.sendall(frame(goodbye))
 
 
-def _keep_commands(commands: Commands, data: socket.socket, tickets: int) -> Goodbye:
-    poller = select.poll()
-    poller.register(tickets, select.POLLIN)
+def _keep_commands(commands: Commands, descriptors: Descriptors) -> Goodbye:
     with suppress(EOFError):
-        commands.serve(TaskSource(data, tickets, poller.poll))
+        commands.serve(TaskSource(descriptors))
     return Goodbye()

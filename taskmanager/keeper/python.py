@@ -1,7 +1,6 @@
 """Starts a slot's runner in the submitter's interpreter, and watches it."""
 
 import os
-import socket
 import sys
 from typing import Final
 
@@ -35,8 +34,7 @@ def keep_runner(
     python: Python,
     surroundings: Surroundings,
     supervisor: Supervisor,
-    data: socket.socket,
-    tickets: int,
+    descriptors: channel.Descriptors,
 ) -> Goodbye:
     try:
         interpreter = _choose_interpreter(python, launch.node)
@@ -45,12 +43,13 @@ def keep_runner(
     except LaunchFailed as error:
         return Goodbye(launch_error=str(error))
     lent = map(os.fsencode, sys.path) if python.version == _OWN_VERSION else ()
-    numbers = [b"%d" % number for number in (channel.VERSION, data.fileno(), tickets)]
     argv = [interpreter, b"-c", _BOOT, python.version.encode(), b"\n".join(python.path), b"\n".join(lent)]
-    data.set_inheritable(True)
-    os.set_inheritable(tickets, True)
+    argv += [b"%d" % channel.VERSION, python.blobs, python.results]
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, True)
+        argv.append(b"%d" % descriptor)
     try:
-        pid = supervisor.spawn(interpreter, [*argv, *numbers, python.blobs, python.results], surroundings.env)
+        pid = supervisor.spawn(interpreter, argv, surroundings.env)
     except OSError as error:
         return Goodbye(launch_error=f"node {launch.node} cannot run {shown(interpreter)}: {error.strerror}")
     status, _ = supervisor.watch(pid, None, output)
