@@ -1,0 +1,78 @@
+# Every target does its own set-up, from a bare Python 3.11 or newer.
+
+PYTHON ?= python3
+COMPOSE ?= docker compose
+COMPOSE_ACCESS ?= compose-access.json
+WORKERS ?= 3
+BIN := $(CURDIR)/.venv/bin
+
+# With it set, every daemon and runner would compile the whole project again at each start.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: help run test lint protos bench compose-up compose-down
+
+help:
+	@echo 'make run            run the examples on a temporary local cluster'
+	@echo 'make test           run the tests; ARGS="-k logs" goes to pytest'
+	@echo 'make lint           check style, types and the direction of imports'
+	@echo 'make protos         regenerate slotyard/wire/v1 from protos/'
+	@echo 'make bench          measure beside Ray and Dask; ARGS="calls" goes to the benchmarks'
+	@echo 'make compose-up     start a cluster in containers, write $(COMPOSE_ACCESS), run a first job'
+	@echo 'make compose-down   stop that cluster; ARGS=--volumes also removes its journal and token'
+
+# A home of its own keeps this cluster apart from the one in ~/.slotyard.
+run: .venv/.installed
+	@set -e; unset SLOTYARD_ACCESS SLOTYARD_ADDRESS; \
+	SLOTYARD_HOME="$$(mktemp -d)"; PATH="$(BIN):$$PATH"; export SLOTYARD_HOME PATH; \
+	trap 'slotyard down; rm -rf "$$SLOTYARD_HOME"' EXIT; trap 'exit 130' HUP INT TERM; \
+	slotyard up --taskmanagers 2; \
+	sh examples/hash_standard_library.sh; \
+	python examples/count_primes.py; \
+	slotyard jobs
+
+test: .venv/.installed
+	"$(BIN)/python" -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+lint: .venv/.installed
+	"$(BIN)/ruff" check .
+	"$(BIN)/ruff" format --check .
+	"$(BIN)/mypy"
+	"$(BIN)/lint-imports"
+
+protos: .venv-protos/.installed
+	.venv-protos/bin/python protos/generate.py
+
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(ARGS)
+
+compose-up: .venv/.installed
+	$(COMPOSE) up --build --detach --wait
+	$(COMPOSE) exec -T jobmanager cat /run/slotyard/access.json \
+		| "$(BIN)/python" deploy/hand_over.py "$$($(COMPOSE) port jobmanager 7070)" "$(COMPOSE_ACCESS)"
+	"$(BIN)/python" deploy/first_job.py "$(COMPOSE_ACCESS)"
+	@echo 'Next: .venv/bin/slotyard run --access $(COMPOSE_ACCESS) --scratch -- hostname'
+
+compose-down:
+	$(COMPOSE) down $(ARGS)
+	rm -f "$(COMPOSE_ACCESS)"
+
+# Makes the target's virtual environment if it is missing, and installs $(1) into it.
+define install
+	@test -x $(@D)/bin/pip || { \
+		$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null || { \
+			echo "error: Slotyard needs Python 3.11 or newer, and $(PYTHON) is $$($(PYTHON) -V 2>/dev/null || echo missing)"; \
+			echo "       name another, as in: make PYTHON=python3.12 $(MAKECMDGOALS)"; exit 1; } >&2; \
+		$(PYTHON) -m venv $(@D); }
+	$(@D)/bin/python -m pip install --quiet --disable-pip-version-check $(1)
+	@touch $@
+endef
+
+.venv/.installed: pyproject.toml
+	$(call install,--editable '.[dev]')
+
+.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+	$(call install,--requirement benchmarks/requirements.txt --editable .)
+
+# Tools this old write code that protobuf 5.29 can load.
+.venv-protos/.installed: Makefile
+	$(call install,grpcio-tools==1.71.2 mypy-protobuf==3.6.0)
