@@ -99,9 +99,6 @@ class SlotTasks:
             raise ValueError("an outcome out of turn")
         return done
 
-    def claimed(self, unclaimed: Collection[int]) -> int:
-        return len(self.queued) - len(unclaimed)
-
     def revoke(self, unclaimed: Collection[int], wanted: Callable[[int], bool]) -> Revocation:
         """Takes out the tasks that are not claimed, and whose subtask is `wanted`."""
         tail = [self.queued.pop() for _ in unclaimed][::-1]

@@ -32,7 +32,7 @@ class ExecutionGraph:
     def __init__(self, job_id: JobId, plan: JobPlan, epoch: int, at: float) -> None:
         self.id = job_id
         self.plan = plan
-        self.vertex = ExecutionJobVertex(plan.vertex, epoch)
+        self.vertex = ExecutionJobVertex(plan.vertex, epoch, at)
         self.state = JobState.CREATED
         self.timestamps = {self.state: at}
         self.error = ""

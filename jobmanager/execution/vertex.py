@@ -19,7 +19,7 @@ TaskListener = Callable[[Collection[int], TaskState, float], None]
 
 
 class ExecutionJobVertex:
-    def __init__(self, plan: VertexPlan, epoch: int) -> None:
+    def __init__(self, plan: VertexPlan, epoch: int, at: float) -> None:
         self.plan = plan
         self.counts = dict.fromkeys(TaskState, 0)
         """Subtasks by the state of their latest attempt."""
@@ -29,7 +29,7 @@ class ExecutionJobVertex:
         """Subtasks that have no Execution yet. They all share one state."""
         self.untouched_state = TaskState.CREATED
         self.counts[TaskState.CREATED] = len(self.untouched)
-        self._untouched_timestamps: dict[TaskState, float] = {}
+        self._untouched_timestamps = {TaskState.CREATED: at}
         self._ready: OrderedDict[int, Execution] = OrderedDict()
         self._epoch = epoch
         self._listeners: list[TaskListener] = []

@@ -72,6 +72,7 @@ def outcomes_from(message: pb.Outcomes, clock_offset: float) -> events.Outcomes:
     )
     return events.Outcomes(
         message.id,
+        message.job,
         attempts_from(message),
         message.started[:],
         message.ended[:],

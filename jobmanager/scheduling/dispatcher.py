@@ -70,7 +70,7 @@ class Dispatcher:
             gateway.send(FreeSlot(allocation), now.steady)
         for allocation in outcomes.keys() - slots.keys():
             for batch in outcomes[allocation]:
-                gateway.acknowledge(batch.id)
+                self._acknowledge_repeat(gateway, batch)
         for slot in list(slots.values()):
             recovery.reconcile(self.jobs[slot.job], slot, account.held.get(slot.id), outcomes[slot.id], now)
         return gateway
@@ -90,7 +90,7 @@ class Dispatcher:
                 self.jobs[slot.job].reports.outcomes(slot, event, now)
                 self.context.wake(slot.job)
             case Outcomes():
-                gateway.acknowledge(event.id)
+                self._acknowledge_repeat(gateway, event)
             case Started() if slot := slots.get(event.attempts.allocation):
                 self.jobs[slot.job].reports.started(slot, event.attempts, event.at)
                 self.context.wake(slot.job)
@@ -190,6 +190,14 @@ class Dispatcher:
             del self.gateways[instance.name], self.context.slots_by_node[instance.name]
             self.context.rm.remove_node(instance.name)
             self.journal.write(NodeLost(instance.name))
+
+    def _acknowledge_repeat(self, gateway: Gateway, outcomes: Outcomes) -> None:
+        """Outcomes of a slot that is already free were taken before, but may not be safe yet."""
+        job = self.jobs.get(JobId(outcomes.job))
+        when_safe = job.ledger.when_safe if job else self.journal.after_commit
+        when_safe(lambda _: gateway.acknowledge(outcomes.id))
+        if job:
+            job.wake()
 
     def _check_slot_report(self, gateway: Gateway, report: Heartbeat, now: Now) -> None:
         gateway.instance.clock_skew = report.wall_clock - now.wall

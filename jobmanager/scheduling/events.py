@@ -39,6 +39,7 @@ class Returned:
 @dataclass(frozen=True, slots=True)
 class Outcomes:
     id: int
+    job: int
     attempts: Attempts
     started: Sequence[float]
     ended: Sequence[float]

@@ -1,0 +1,255 @@
+"""The Dispatcher and the real journal, with model nodes in place of TaskManagers and no sockets or sleeps."""
+
+from collections import Counter, deque
+from dataclasses import dataclass, field
+from itertools import count
+
+from jobmanager.execution.attempt import Detail
+from jobmanager.execution.plan import JobLabel, JobPlan, VertexPlan
+from jobmanager.instances.instance import Hardware, Location, Registration
+from jobmanager.journal.reader import JournalReader
+from jobmanager.journal.writer import JournalWriter
+from jobmanager.scheduling import events
+from jobmanager.scheduling.dispatcher import Dispatcher
+from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, SubmitTasks
+from slotyard.indexes import Indexes
+from slotyard.resources import VCORE, Resources
+
+_incarnations = count()
+
+
+def registration(name, cpus=2, labels=None, incarnation=None, **named):
+    capacity = Resources({VCORE: cpus * 1000, **named})
+    return Registration(Location(name, name), Hardware(), capacity, labels or {}, incarnation or "first")
+
+
+def plan(tasks=1, cpus=1, max_fails=None, **options):
+    """`tasks=None` is an Executor's open vertex."""
+    indexes = None if tasks is None else Indexes([range(tasks)])
+    return JobPlan(
+        JobLabel("job", "ann"),
+        VertexPlan("main", Resources({VCORE: cpus * 1000}), indexes, **options),
+        max_fails,
+    )
+
+
+@dataclass
+class ModelSlot:
+    job: int
+    cpus: int
+    queue: deque = field(default_factory=deque)
+    running: tuple | None = None
+
+
+class ModelNode:
+    """Messages wait in `inbound` and `outbound` until the test delivers them, and are lost with the stream."""
+
+    def __init__(self, world, name, cpus):
+        self.world, self.name, self.cpus = world, name, cpus
+        self.gateway = None
+        self.inbound, self.outbound = deque(), deque()
+        self.restart()
+
+    def restart(self):
+        self.disconnect()
+        self.incarnation, self.instance = str(next(_incarnations)), None
+        self.slots, self.kept, self.ids = {}, {}, count(1)
+
+    def connect(self):
+        self.disconnect()
+        world = self.world
+        instance = world.dispatcher.register(
+            registration(self.name, self.cpus, incarnation=self.incarnation), world.now
+        )
+        world.commit()
+        if instance.id != self.instance:
+            self.instance, self.slots, self.kept = instance.id, {}, {}
+        held = {
+            id_: attempts(id_, [*filter(None, [slot.running]), *slot.queue])
+            for id_, slot in self.slots.items()
+        }
+        self.gateway = world.dispatcher.connect(
+            instance, events.Account(held, list(self.kept.values())), world.now
+        )
+        self.follows = 0
+        for id_, slot in self.slots.items():
+            if slot.running:
+                self.outbound.append(events.Started(attempts(id_, [slot.running]), world.now.wall))
+
+    def disconnect(self):
+        if self.gateway:
+            self.world.dispatcher.disconnect(self.gateway.instance, self.world.now)
+        self.gateway = None
+        self.inbound.clear()
+        self.outbound.clear()
+
+    def receive(self):
+        if not (self.gateway and self.gateway.connected):
+            return
+        for outcomes in self.gateway.acknowledged:
+            self.kept.pop(outcomes, None)
+        self.gateway.acknowledged.clear()
+        while self.gateway.outbox:
+            self.follows, instruction = self.gateway.outbox.popleft()
+            self._obey(instruction)
+
+    def send(self):
+        while self.outbound and self.gateway:
+            self.world.dispatcher.report(self.gateway, self.outbound.popleft(), self.world.now)
+
+    def heartbeat(self):
+        if self.gateway:
+            self.outbound.append(events.Heartbeat(list(self.slots), self.follows, self.world.now.wall))
+
+    def start(self, allocation):
+        slot = self.slots[allocation]
+        if slot.queue and not slot.running:
+            slot.running = slot.queue.popleft()
+            self.world.starts[slot.job, slot.running[0]] += 1
+            self.outbound.append(events.Started(attempts(allocation, [slot.running]), self.world.now.wall))
+
+    def end(self, allocation, detail=None, seconds=0.001):
+        slot = self.slots[allocation]
+        if slot.running:
+            subtask = slot.running[0]
+            outcomes = events.Outcomes(
+                next(self.ids),
+                slot.job,
+                attempts(allocation, [slot.running]),
+                [self.world.now.wall - seconds],
+                [self.world.now.wall],
+                values=[b"%d" % subtask],
+                details={subtask: detail} if detail else {},
+            )
+            slot.running, self.kept[outcomes.id] = None, outcomes
+            self.outbound.append(outcomes)
+
+    def return_queue(self, allocation, wanted=lambda subtask: True):
+        slot = self.slots[allocation]
+        if returned := [task for task in slot.queue if wanted(task[0])]:
+            slot.queue = deque(task for task in slot.queue if task not in returned)
+            self.outbound.append(events.Returned(attempts(allocation, returned)))
+
+    def _obey(self, instruction):
+        slot = self.slots.get(instruction.allocation)
+        match instruction:
+            case SubmitTasks():
+                if instruction.slot:
+                    assert slot is None, "a slot's shared descriptor travels once"
+                    assert instruction.allocation in self.world.journalled_slots()
+                    slot = ModelSlot(instruction.slot.job, instruction.slot.granted[VCORE] // 1000)
+                    self.slots[instruction.allocation] = slot
+                    assert sum(each.cpus for each in self.slots.values()) <= self.cpus
+                if slot:
+                    slot.queue.extend(zip(instruction.subtasks, instruction.attempts, strict=True))
+            case CancelTasks() if slot:
+                self.return_queue(instruction.allocation, instruction.subtasks.__contains__)
+                if instruction.stop_running and slot.running and slot.running[0] in instruction.subtasks:
+                    self.end(instruction.allocation, Detail("canceled", "cancelled"))
+            case FreeSlot():
+                if slot:
+                    self.return_queue(instruction.allocation)
+                    self.end(instruction.allocation, Detail("node-lost", "shut down"))
+                    del self.slots[instruction.allocation]
+                self.outbound.append(events.Freed(instruction.allocation))
+
+
+def attempts(allocation, tasks):
+    return events.Attempts(allocation, [task[0] for task in tasks], [task[1] for task in tasks])
+
+
+class World:
+    def __init__(self, directory, **nodes):
+        self.now = events.Now(0.0, 1_000_000.0)
+        self.starts = Counter()
+        self.plans = {}
+        self._path = directory / "journal.sqlite"
+        self.writer = self.reader = None
+        self.nodes = {}
+        self.crash()
+        for name, cpus in nodes.items():
+            self.add_node(name, cpus)
+
+    def close(self):
+        if self.writer:
+            self.reader.close()
+            self.writer.close()
+
+    def add_node(self, name, cpus):
+        self.nodes[name] = ModelNode(self, name, cpus)
+        self.nodes[name].connect()
+        return self.nodes[name]
+
+    def crash(self):
+        """Loses all that is not committed, and starts the next JobManager."""
+        for node in self.nodes.values():
+            node.gateway = None
+            node.disconnect()
+        self.close()
+        self.writer, self.reader = JournalWriter(self._path), JournalReader(self._path)
+        self.writer._db.execute("PRAGMA synchronous = OFF")
+        self.dispatcher = Dispatcher(self.writer.epoch, 30, self.writer.last_job, self.writer.last_allocation)
+        for instance, registered in self.reader.nodes():
+            self.dispatcher.restore_node(instance, registered, self.now)
+        for stored in list(self.reader.unended_jobs()):
+            self.dispatcher.restore_job(self.plans[stored.summary.id], stored, self.now)
+
+    def submit(self, job_plan):
+        job = self.dispatcher.submit(job_plan, "", b"", self.now)
+        self.plans[job] = job_plan
+        self.commit()
+        return job
+
+    def step(self):
+        self.dispatcher.step(self.now)
+
+    def commit(self):
+        commit = self.dispatcher.journal.take()
+        self.writer.commit(commit.records)
+        for continuation in commit.continuations:
+            continuation(self.now)
+
+    def pass_time(self, seconds):
+        self.now = events.Now(self.now.steady + seconds, self.now.wall + seconds)
+        self.dispatcher.tick(self.now)
+
+    def settle(self):
+        """Delivers everything, and starts tasks, but ends none."""
+        for _ in range(4):
+            self.step()
+            self.commit()
+            self.step()
+            for node in self.nodes.values():
+                node.receive()
+                for allocation in node.slots:
+                    node.start(allocation)
+                node.send()
+
+    def work(self, seconds=0.01, detail=None, only=None):
+        """Every running task, or every one of the job `only`, ends after this long."""
+        self.settle()
+        self.pass_time(seconds)
+        for node in self.nodes.values():
+            for allocation, slot in node.slots.items():
+                if only in (None, slot.job):
+                    node.end(allocation, detail, seconds)
+            node.heartbeat()
+            node.send()
+        self.settle()
+
+    def run_until(self, condition, rounds=2000, **work):
+        for _ in range(rounds):
+            if condition():
+                return
+            self.work(**work)
+        raise AssertionError("the condition never came true")
+
+    def running(self, job):
+        slots = (slot for node in self.nodes.values() for slot in node.slots.values())
+        return sorted(slot.running[0] for slot in slots if slot.job == job and slot.running)
+
+    def journalled_slots(self):
+        return {allocation for (allocation,) in self.reader._db.execute("SELECT allocation FROM slots")}
+
+    def summary(self, job):
+        return self.reader.summary(job)
