@@ -25,6 +25,8 @@ CREATE TABLE slots (
     allocation INTEGER PRIMARY KEY, job INTEGER NOT NULL, vertex INTEGER NOT NULL, node TEXT NOT NULL,
     charged INTEGER NOT NULL
 );
+CREATE INDEX slots_by_job ON slots (job);
+CREATE INDEX slots_by_node ON slots (node);
 CREATE TABLE dispatched (
     job INTEGER, vertex INTEGER, subtask INTEGER, attempt INTEGER NOT NULL, allocation INTEGER NOT NULL,
     PRIMARY KEY (job, vertex, subtask)

@@ -164,4 +164,5 @@ class JournalWriter:
         if job.state in ENDED:
             order = "SELECT coalesce(max(ended), 0) + 1 FROM jobs"
             self._db.execute(f"UPDATE jobs SET ended = ({order}) WHERE id = ?", (job.id,))
-            self._db.execute("DELETE FROM dispatched WHERE job = ?", (job.id,))
+            for table in ("dispatched", "slots"):
+                self._db.execute(f"DELETE FROM {table} WHERE job = ?", (job.id,))

@@ -53,3 +53,18 @@ def test_file_that_is_not_a_journal_is_refused_untouched(tmp_path):
     with pytest.raises(Refused, match="cannot open the journal"):
         JournalWriter(path)
     assert path.read_text() == "notes\n" * 1000
+
+
+def test_crash_just_after_a_job_ends_leaves_none_of_its_slots_in_the_journal(make_world):
+    world = make_world(a=1)
+    node, job = world.nodes["a"], world.submit(plan())
+    world.settle()
+    node.end(*node.slots)
+    while job in world.dispatcher.jobs:
+        node.receive()
+        node.send()
+        world.step()
+    world.commit()
+    world.crash()
+    assert world.summary(job).state == "FINISHED"
+    assert not world.journalled_slots()

@@ -42,12 +42,12 @@ class ModelSlot:
 
 
 class ModelNode:
-    """Messages wait in `inbound` and `outbound` until the test delivers them, and are lost with the stream."""
+    """Messages wait until the test delivers them, and are lost with the stream."""
 
     def __init__(self, world, name, cpus):
         self.world, self.name, self.cpus = world, name, cpus
         self.gateway = None
-        self.inbound, self.outbound = deque(), deque()
+        self.outbound = deque()
         self.restart()
 
     def restart(self):
@@ -80,7 +80,6 @@ class ModelNode:
         if self.gateway:
             self.world.dispatcher.disconnect(self.gateway.instance, self.world.now)
         self.gateway = None
-        self.inbound.clear()
         self.outbound.clear()
 
     def receive(self):
