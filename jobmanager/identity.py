@@ -7,10 +7,14 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
+import structlog
 
+from slotyard.errors import Refused
 from slotyard.files import write_private
 from slotyard.wire.access import Access, is_loopback, join_address, read_access, split_address
 from slotyard.wire.channels import TLS_NAME
+
+log = structlog.get_logger()
 
 _WILDCARDS = ("0.0.0.0", "::")
 
@@ -26,6 +30,7 @@ class Identity:
         self.token = kept.token if kept else secrets.token_hex(32)
         self.credentials: grpc.ServerCredentials | None = None
         self._certificate = ""
+        _warn_if_only_loopback(host)
         if not (is_loopback(host) and is_loopback(self._host)):
             pem = state_dir / "tls.pem"
             if not pem.exists():
@@ -34,11 +39,33 @@ class Identity:
             self._certificate = marker + rest
             self.credentials = grpc.ssl_server_credentials([(key.encode(), self._certificate.encode())])
 
-    def publish(self, port: int) -> Access:
+    def publish(self, port: int, shared: Path | None = None) -> Access:
+        """Writes the access file, and a copy at `shared` for nodes that should not see the journal."""
         access = Access(join_address(self._host, port), self.token, self._certificate)
         for file in (self._kept_file, self._access_file):
             access.save(file)
+        if shared:
+            try:
+                access.save(shared)
+            except OSError as error:
+                raise Refused(f"cannot write the access file {shared}: {error.strerror}") from None
         return access
+
+
+def _warn_if_only_loopback(host: str) -> None:
+    """Debian maps a machine's own name to 127.0.1.1, so listening on that name shuts other machines out."""
+    if is_loopback(host):
+        return
+    try:
+        addresses = {str(found[4][0]) for found in socket.getaddrinfo(host, None)}
+    except (OSError, UnicodeError):
+        return  # Binding fails next, and says so.
+    if all(map(is_loopback, addresses)):
+        log.warning(
+            "host_is_only_loopback",
+            cause=f"{host} is {', '.join(sorted(addresses))} here, which no other machine can reach",
+            way_out=f"use --host 0.0.0.0 --advertise {host}",
+        )
 
 
 def _make_key_and_certificate(host: str) -> str:
