@@ -1,0 +1,58 @@
+"""The examples, and `make run`, which shows them to a newcomer."""
+
+import hashlib
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+
+from tests.cluster import clean_environment
+from tests.support import ROOT, require_program
+
+MAKE = ["--no-print-directory", "--directory", ROOT]
+
+
+def run(*command, status=0, **env):
+    done = subprocess.run(command, env=clean_environment(**env), capture_output=True, text=True, timeout=110)
+    assert done.returncode == status, done.stdout + done.stderr
+    return done
+
+
+def test_make_run_leaves_the_users_cluster_alone_and_nothing_behind(tmp_path):
+    home, temporary = tmp_path / "home", tmp_path / "tmp"
+    for directory in (home, temporary):
+        directory.mkdir()
+    (home / "access.json").write_text("not to be read")
+    installed = ["--old-file", ".venv/.installed", f"BIN={Path(sys.executable).parent}"]
+    own = {"SLOTYARD_HOME": home, "SLOTYARD_ACCESS": home / "access.json", "TMPDIR": temporary}
+
+    output = run(require_program("make"), *MAKE, *installed, "run", **own).stdout
+
+    hashes = re.findall(r"^([0-9a-f]{64})  (.+)$", output, re.MULTILINE)
+    assert len(hashes) == 3
+    assert all(hashlib.sha256(Path(file).read_bytes()).hexdigest() == digest for digest, file in hashes)
+    assert "there are 5,761,455 primes below 100,000,000" in output
+    assert [(path.name, path.read_text()) for path in home.iterdir()] == [("access.json", "not to be read")]
+    assert list(temporary.iterdir()) == []
+    commands = [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
+    assert [command for command in commands if str(temporary) in command] == []
+
+
+def test_make_names_the_python_that_it_needs(tmp_path):
+    old = tmp_path / "python3"
+    old.write_text('#!/bin/sh\n[ "$1" = -V ] && echo Python 3.9.2\n')
+    old.chmod(0o755)
+    (tmp_path / "pyproject.toml").touch()
+    make = [require_program("make"), "--directory", tmp_path, "--file", ROOT / "Makefile"]
+
+    done = run(*make, f"PYTHON={old}", "test", status=2)
+    assert f"needs Python 3.11 or newer, and {old} is Python 3.9.2" in done.stderr
+
+
+def test_retry_failures(tmp_path):
+    lines = run(sys.executable, ROOT / "examples" / "retry_failures.py", SLOTYARD_HOME=tmp_path).stdout
+
+    assert "monday.txt: FINISHED: 3 monday.txt\nfriday.txt: FAILED: wc: " in lines
+    assert lines.endswith("the retry ran 1 task: 2 friday.txt\n")
