@@ -1,0 +1,65 @@
+# A JobManager and two TaskManagers. `make compose-up` starts them, and hands this machine an access file.
+name: slotyard
+
+x-daemon: &daemon
+  build: .
+  init: true
+  restart: unless-stopped
+  stop_grace_period: 15s
+
+x-health: &health
+  interval: 10s
+  timeout: 10s
+  retries: 3
+  start_period: 30s
+
+x-taskmanager: &taskmanager
+  <<: *daemon
+  command: [slotyard, taskmanager, --slots, "2", --data-port, "7071"]
+  environment:
+    SLOTYARD_HOME: /var/lib/slotyard
+    SLOTYARD_ACCESS: /run/slotyard/access.json
+  healthcheck:
+    <<: *health
+    test: [CMD, slotyard, health, --data-port, "7071"]
+  depends_on:
+    jobmanager:
+      condition: service_healthy
+
+services:
+  jobmanager:
+    <<: *daemon
+    hostname: jobmanager
+    command: [slotyard, jobmanager, --host, 0.0.0.0, --port, "7070", --advertise, jobmanager]
+    environment:
+      SLOTYARD_HOME: /var/lib/slotyard
+      SLOTYARD_OPT_SHARE_ACCESS: /run/slotyard/access.json
+    ports:
+      - 127.0.0.1:${SLOTYARD_PORT:-7070}:7070
+    volumes:
+      - jobmanager:/var/lib/slotyard
+      - access:/run/slotyard
+    healthcheck:
+      <<: *health
+      test: [CMD, slotyard, health]
+
+  # A node is named after its host, and keeps its tasks' logs in its own volume.
+  taskmanager-1:
+    <<: *taskmanager
+    hostname: taskmanager-1
+    volumes:
+      - taskmanager-1:/var/lib/slotyard
+      - access:/run/slotyard:ro
+
+  taskmanager-2:
+    <<: *taskmanager
+    hostname: taskmanager-2
+    volumes:
+      - taskmanager-2:/var/lib/slotyard
+      - access:/run/slotyard:ro
+
+volumes:
+  access:
+  jobmanager:
+  taskmanager-1:
+  taskmanager-2:
