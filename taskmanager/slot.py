@@ -110,6 +110,9 @@ class Slot:
                 else:
                     await self._attended()
             self._take_back(lambda _: True)
+            # These calls have run, so they must not go back with the slot as if they had never started.
+            message = f"node {self._launch.node} was shut down before it had sent the result"
+            self._fail(list(self._sending), Detail(Reason.NODE_LOST, message))
             self._tasks.transition(SlotState.FREE)
         finally:
             for timer in (self._stall_timer, self._limit_timer, *self._sending.values()):
@@ -217,6 +220,8 @@ class Slot:
             if self._stopping and not self._launch.python:
                 self._stopping = None
                 self._feed()
+            elif self._stopping and self._worker:
+                self._worker.dismiss()
         while self._pinned and not (self._tasks.queued and self._tasks.queued[0][0] <= self._pinned[0][0]):
             self._unpin(self._pinned.popleft()[1])
         self._watch_for_stall()

@@ -106,6 +106,8 @@ class Executor(futures.Executor):
         """As in the standard library. Calls are batched by themselves, so `chunksize` changes nothing."""
         if chunksize < 1:
             raise ValueError("chunksize must be >= 1.")
+        if buffersize is not None and not isinstance(buffersize, int):
+            raise TypeError("buffersize must be an integer or None")
         if buffersize is not None and buffersize < 1:
             raise ValueError("buffersize must be None or > 0")
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -120,10 +122,7 @@ class Executor(futures.Executor):
         """
         if future.done():
             return
-        if (
-            not isinstance(future, CallFuture)
-            or self._table.unanswered.get(future.number, future) is not future
-        ):
+        if not isinstance(future, CallFuture) or not future.withdraws_through(self._withdraw):
             raise InvalidRequest("that future is not from this Executor")
         if not future.cancel():
             self._stream.kill(cast("Call", future))
@@ -151,14 +150,15 @@ class Executor(futures.Executor):
 
     def _failed(self, error: Exception) -> Call:
         self._table.require_open()
-        error.add_note("The call was not sent, because it could not be pickled.")
+        if not isinstance(error, InvalidRequest):
+            error.add_note("The call was not sent, because it could not be pickled.")
         future: Call = CallFuture(self._withdraw, NO_CALLEE, b"")
         future.set_exception(error)
         return future
 
     def _submit_each(self, fn: Callable[..., object], calls: Iterable[tuple[object, ...]]) -> Iterator[Call]:
         try:
-            callee = self._packer.callee(fn)
+            callee = self._packer.callee_of_map(fn)
         except Exception as error:
             failed = self._failed(error)
             return (failed for _ in calls)
@@ -173,6 +173,7 @@ class Executor(futures.Executor):
                 if not self._table.closing:
                     pending.extend(islice(later, 1))
                 yield pending.popleft().result()
+            next(later, None)  # It raises if a shutdown has left some of the input unsubmitted.
         finally:
             self._withdraw(pending)
 

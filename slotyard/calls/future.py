@@ -53,6 +53,9 @@ class CallFuture(Future[_T]):
             self._withdraw([self])
         return self.cancelled()
 
+    def withdraws_through(self, withdraw: object) -> bool:
+        return self._withdraw == withdraw
+
     def mark_cancelled(self) -> None:
         """Any thread may do this. Only the one that settles the future goes on to wake its waiters."""
         super().cancel()

@@ -4,12 +4,13 @@ import pickle
 import sys
 import threading
 from collections.abc import Callable, Mapping
+from itertools import count
 from typing import Final, NamedTuple
 from weakref import WeakValueDictionary
 
 from slotyard import limits
 from slotyard.calls.blobs import Blob, BlobTable
-from slotyard.calls.fingerprint import ingredients
+from slotyard.calls.fingerprint import ingredients, may_keep_state
 from slotyard.calls.local_modules import LocalModules
 from slotyard.runner import values
 from slotyard.runner.values import ATOMS, InBlob
@@ -32,6 +33,7 @@ class Packer:
         self._dumps = values.dumps_sharing_globals if initializer else values.dumps
         self._by_identity: WeakValueDictionary[int, Blob] = WeakValueDictionary()
         self._callees: dict[tuple[int, ...], tuple[Callee, list[object]]] = {}
+        self._maps = count(1)
         self._modules = LocalModules()
         self._modules_lock = threading.Lock()
         self._modules_counted = 0
@@ -56,6 +58,14 @@ class Packer:
             # The parts are kept with it, so that no other object can take one of their ids.
             known = self._callees[key] = (self._pack_function(function), parts)
         return known[0]
+
+    def callee_of_map(self, function: object) -> Callee:
+        """The calls of one `map` share a loaded callable, as those of one chunk do in a process pool."""
+        if not may_keep_state(function):
+            return self.callee(function)
+        if len(sys.modules) != self._modules_counted:
+            self._refresh_modules()
+        return self._pack_function(function, next(self._maps))
 
     def call(
         self, callee: Callee, args: tuple[object, ...], kwargs: Mapping[str, object]
@@ -102,14 +112,14 @@ class Packer:
         blobs.append(self.blobs.add(what, pickled))
         return pickle.dumps(InBlob(blobs[-1].name), 5)
 
-    def _pack_function(self, function: object) -> Callee:
+    def _pack_function(self, function: object, scope: int | None = None) -> Callee:
+        if scope is None and not may_keep_state(function):
+            scope = 0
         modules = self._modules_blob
         blobs = [*self._initializer_blobs, *([modules] if modules else [])]
         pickled = self._small("the function", self._dumps(function), blobs)
-        return _callee(
-            pickle.dumps(tuple(values.Code(modules.name if modules else "", self._initializer, pickled)), 5),
-            blobs,
-        )
+        code = values.Code(modules.name if modules else "", self._initializer, pickled, scope)
+        return _callee(pickle.dumps(tuple(code), 5), blobs)
 
     def _refresh_modules(self) -> None:
         with self._modules_lock:

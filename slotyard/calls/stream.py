@@ -47,6 +47,7 @@ class CallStream:
         self._blobs = blobs
         self._on_end = on_end
         self._ended = threading.Event()
+        session.tied_jobs.add(job)
         self._thread = threading.Thread(target=self._run, name=f"slotyard-executor-{job}", daemon=True)
         self._thread.start()
 
@@ -93,6 +94,7 @@ class CallStream:
     def _run(self) -> None:
         try:
             self._exchange_until_closed()
+            self._session.tied_jobs.discard(self._job)
         except BaseException as error:
             broken = BrokenExecutor(f"the Executor is not usable any more: {error}")
             broken.__cause__ = error
@@ -172,7 +174,7 @@ class CallStream:
 
     def _break(self, error: BaseException) -> None:
         for future in self.table.break_with(error):
-            future.set_exception(error)
+            _fail(future, error)
 
     def _count(self, state: TaskState, calls: int) -> None:
         with self.table.lock:
@@ -188,6 +190,7 @@ class CallStream:
             request, batch = work
             if batch:
                 self._fill(request, batch)
+                batch.clear()  # Or their results would live until the next request.
             yield request
 
     def _await_work(self, exchange: _Exchange) -> tuple[pb.CallsRequest, list[Call]] | None:
@@ -219,9 +222,16 @@ class CallStream:
                 for future in filter(
                     None, self.table.pop([number for number, its, _ in calls if its is callee])
                 ):
-                    future.set_exception(error)
+                    _fail(future, error)
         calls = [call for call in calls if call[1].message in positions]
         request.callees.extend(positions)
         request.calls.extend([number for number, _, _ in calls])
         request.callee.extend([positions[callee.message] for _, callee, _ in calls])
         request.arguments.extend([arguments for _, _, arguments in calls])
+
+
+def _fail(future: Call, error: BaseException) -> None:
+    try:
+        future.set_exception(error)
+    except BaseException as cause:  # As in `_settle`: other futures are still to be told.
+        _log.error("exception while settling %r", future, exc_info=cause)

@@ -1,5 +1,7 @@
 """A runner: claims an Executor's calls one by one, and runs them."""
 
+import faulthandler
+import io
 import os
 import pickle
 import sys
@@ -28,6 +30,10 @@ def main(version: str, blobs: str, results: str, *inherited: str) -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     processes.become_subreaper()
+    # A call that crashes or is killed leaves its last lines in the log, and a crash says where it was.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)
+    faulthandler.enable(all_threads=False)
     with suppress(EOFError, ConnectionError):
         Runner(TaskSource(descriptors), results).serve()
 
@@ -37,7 +43,7 @@ class Runner:
         self._source = source
         self._results = results
         self._functions: dict[bytes, Callable[..., object]] = {}
-        self._modules = ""
+        self._modules, self._modules_size = "", 0
 
     def serve(self) -> None:
         source, pid, attempt_shown = self._source, os.getpid(), None
@@ -65,12 +71,9 @@ class Runner:
     def _initialize(self, code: bytes) -> BaseException | None:
         try:
             if pickled := self._open(code).initializer:
-                initializer, arguments = pickle.loads(pickled)
-                initializer(*arguments)
+                values.run_initializer(pickled)
         except BaseException as error:
             return error
-        finally:
-            values.initializer_done()
         return None
 
     def _call(self, code: bytes, arguments: bytes) -> tuple[bytes, Detail | None]:
@@ -94,25 +97,33 @@ class Runner:
             return self._failure(error, Reason.EXCEPTION)
 
     def _load(self, code: bytes) -> Callable[..., object]:
-        if len(self._functions) >= _FUNCTIONS_KEPT:
-            del self._functions[next(iter(self._functions))]
-        function: Callable[..., object] = pickle.loads(self._open(code).function)
-        self._functions[code] = function
+        opened = self._open(code)
+        function: Callable[..., object] = pickle.loads(opened.function)
+        if opened.scope is not None:
+            if len(self._functions) >= _FUNCTIONS_KEPT:
+                del self._functions[next(iter(self._functions))]
+            self._functions[code] = function
         return function
 
     def _open(self, code: bytes) -> values.Code:
         opened = values.Code(*pickle.loads(code))
-        archive = os.path.join(values.blob_directory, opened.modules)
-        if opened.modules and archive != self._modules:
-            # Last, so that a module which the node has at the submitter's path is used from there.
-            with suppress(ValueError):
-                sys.path.remove(self._modules or archive)
-            sys.path.append(archive)
-            for name, module in list(sys.modules.items()) if self._modules else ():
-                if f"{self._modules}/{name.replace('.', '/')}" in vars(module).get("__path__", ()):
-                    module.__path__ = [f"{archive}/{name.replace('.', '/')}"]
-            self._modules = archive
+        if opened.modules and not self._modules.endswith(opened.modules):
+            self._use_modules(os.path.join(values.blob_directory, opened.modules))
         return opened
+
+    def _use_modules(self, archive: str) -> None:
+        # Each archive holds all of the one before, and a call that was requeued may bring an old one.
+        if (size := os.path.getsize(archive)) < self._modules_size:
+            return
+        # Last, so that a module which the node has at the submitter's path is used from there.
+        with suppress(ValueError):
+            sys.path.remove(self._modules or archive)
+        sys.path.append(archive)
+        for name, module in list(sys.modules.items()) if self._modules else ():
+            inside = name.replace(".", "/")
+            if getattr(module, "__dict__", {}).get("__path__") == [f"{self._modules}/{inside}"]:
+                module.__path__ = [f"{archive}/{inside}"]
+        self._modules, self._modules_size = archive, size
 
     def _store(self, value: bytes) -> str:
         from pathlib import Path
@@ -129,7 +140,7 @@ class Runner:
     def _failure(self, error: BaseException, reason: Reason, prefix: str = "") -> tuple[bytes, Detail]:
         import traceback
 
-        from tblib import pickling_support
+        from slotyard.runner import failures
 
         if type(error) is ModuleNotFoundError and "(on node " not in str(error):
             where = f"on node {os.environ.get('SLOTYARD_NODE')}, in {sys.executable}"
@@ -140,8 +151,7 @@ class Runner:
         headline = next((line for line in described.format_exception_only() if not line.startswith(" ")), "")
         detail = Detail(reason, wire_text(prefix + headline.strip(), 300), stderr=text)
         try:
-            pickling_support.install(error)
-            value = values.dumps(error)
+            value = failures.dumps(error)
             if len(value) > limits.INLINE_BYTES:
                 value, detail.blob = b"", self._store(value)
         except BaseException:

@@ -4,8 +4,9 @@ import io
 import os
 import pickle
 from collections.abc import Callable
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Final, NamedTuple
+from weakref import WeakKeyDictionary
 
 import cloudpickle
 
@@ -17,6 +18,8 @@ blob_directory = ""
 
 _namespaces: dict[str, dict[str, object]] = {}
 _initialized = False
+_defined_here: WeakKeyDictionary[type, bool] = WeakKeyDictionary()
+"""The classes that have travelled by value, to or from this process."""
 
 
 class Code(NamedTuple):
@@ -26,6 +29,8 @@ class Code(NamedTuple):
     """The blob that holds the submitter's local modules as a zip file, or ""."""
     initializer: bytes
     function: bytes
+    scope: int | None
+    """Calls whose code is equal, scope included, share one loaded function. None if each needs its own."""
 
 
 class InBlob:
@@ -46,14 +51,36 @@ def load_blob(name: str) -> object:
 def dumps(value: object) -> bytes:
     if type(value) in ATOMS:
         return pickle.dumps(value, 5)
-    data: bytes = cloudpickle.dumps(value, 5)
-    return data
+    with io.BytesIO() as file:
+        Pickler(file, 5).dump(value)
+        return file.getvalue()
 
 
-class _SharingPickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: object) -> object:
+        if type(value) is CodeType:
+            # Since 3.1.3 cloudpickle drops the file's name, without which a traceback shows no source.
+            make, arguments = self.dispatch_table[CodeType](value)
+            return make, tuple(value.co_filename if each == "<dynamic-code>" else each for each in arguments)
+        reduced = cloudpickle.Pickler.reducer_override(self, value)
+        if reduced is not NotImplemented and isinstance(value, type) and len(reduced) == 6:
+            _defined_here.setdefault(value, True)
+            make, arguments, state, _, _, set_state = reduced
+            return make, arguments, (set_state, state), None, None, _restore_class
+        return reduced
+
+
+def _restore_class(kind: type, state: tuple[Callable[[object, object], None], object]) -> None:
+    """A class that comes home keeps its own methods. Copies would not see its module's globals."""
+    set_state, own_state = state
+    if not _defined_here.setdefault(kind, False):
+        set_state(kind, own_state)
+
+
+class _SharingPickler(Pickler):
     def reducer_override(self, value: object) -> object:
         reduced = super().reducer_override(value)
-        if type(value) is FunctionType and reduced is not NotImplemented:
+        if type(value) is FunctionType and isinstance(reduced, tuple):
             make, arguments, state, _, _, set_state = reduced
             return make, arguments, (set_state, state), None, None, _restore_function
         return reduced
@@ -70,9 +97,19 @@ def dumps_sharing_globals(value: object) -> bytes:
         return file.getvalue()
 
 
-def initializer_done() -> None:
+def run_initializer(pickled: bytes) -> None:
     global _initialized
+    initializer, arguments = pickle.loads(pickled)
     _initialized = True
+    before = {module: dict(namespace) for module, namespace in _namespaces.items()}
+    initializer(*arguments)
+    # A constant or a function that it only read must not hide a newer one that comes with a call.
+    for module, old in before.items():
+        _namespaces[module] = {
+            name: value
+            for name, value in _namespaces[module].items()
+            if name not in old or old[name] is not value or type(value) not in ATOMS | {FunctionType}
+        }
 
 
 def _restore_function(function: FunctionType, state: tuple[Callable[[object, object], None], object]) -> None:

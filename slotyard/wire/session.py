@@ -4,6 +4,7 @@ import getpass
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Final, TypeVar
@@ -22,6 +23,7 @@ _Response = TypeVar("_Response")
 CALL_SECONDS: Final = 60
 RETRY_SECONDS: Final = 0.1
 _BRIEF_PATIENCE: Final = 3.0
+_FAREWELL_SECONDS: Final = 1.0
 
 
 class Outage:
@@ -65,6 +67,8 @@ class Session:
         self.has_answered = False
         self.closed = False
         self.on_outage: Callable[[], None] = lambda: None
+        self.tied_jobs: set[int] = set()
+        """The jobs of Executors that have not shut down. They end with this session."""
         self._channels = [channels.open_channel(access)]
         self._jobs = jobs_pb2_grpc.JobsStub(self._channels[0])
 
@@ -88,6 +92,14 @@ class Session:
         self.closed = True
         for channel in self._channels:
             channel.close()
+        tied, self.tied_jobs = list(self.tied_jobs), set()
+        if tied:
+            # If this fails, the JobManager ends them once their client has been gone for its grace.
+            with suppress(grpc.RpcError), channels.open_channel(self.access) as channel:
+                for job in tied:
+                    jobs_pb2_grpc.JobsStub(channel).CancelJob(
+                        jobs_pb2.CancelJobRequest(id=job), metadata=self.metadata, timeout=_FAREWELL_SECONDS
+                    )
 
     def error(self, failure: grpc.RpcError) -> SlotyardError:
         return (
@@ -106,6 +118,9 @@ class Session:
         while True:
             try:
                 response = attempt()
+            except ValueError:  # What gRPC raises on a channel that another thread has just closed.
+                self._require_open()
+                raise
             except grpc.RpcError as failure:
                 if failure.code() is grpc.StatusCode.DEADLINE_EXCEEDED or (
                     not repeatable and _got_through(failure)
@@ -136,6 +151,7 @@ class Session:
         """A resumable stream is opened again after a break, with `request` as it is then."""
         outage, begun = self.outage(resumable), False
         while True:
+            self._require_open()
             responses = method(request, metadata=self.metadata)
             try:
                 for response in responses:

@@ -19,9 +19,13 @@ found = "%d.%d" % sys.version_info[:2]
 if found != wanted:
     sys.exit("the calls were pickled by Python %s, and %s is Python %s; install the submitter's "
              "environment at the same path on this node" % (wanted, sys.executable, found))
-own = [entry for entry in own if entry and os.path.exists(entry)]
-path = own + [entry for entry in sys.path if entry not in own]
+def is_standard(entry):  # An interpreter that stands in for the submitter's keeps its own library.
+    return entry.endswith("lib-dynload") or os.path.exists(entry + "/encodings/aliases.py")
+own = [entry for entry in own if entry in sys.path or os.path.exists(entry) and not is_standard(entry)]
+path = [entry for entry in dict.fromkeys(own + sys.path) if entry]
 sys.path[:] = path + [entry for entry in lent if entry]
+if not any(os.path.isdir(entry + "/psutil") for entry in path):
+    import psutil
 import tblib.pickling_support
 from slotyard.runner.main import main
 sys.path[:], arguments, sys.argv[1:] = path, sys.argv[4:], []
