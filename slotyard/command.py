@@ -48,11 +48,7 @@ class Command:
         if throttle is not None:
             vertex.throttle = whole_number(throttle, "throttle", 1, limits.AMOUNT)
         vertex.command.argv.extend(map(escape, _arguments(argv, vertex.HasField("array"))))
-        if (
-            not vertex.array.entries
-            and vertex.HasField("array")
-            and any("{entry}" in each for each in vertex.command.argv)
-        ):
+        if array is not None and any("{entry}" in each for each in vertex.command.argv):
             raise InvalidRequest(
                 "the command uses {entry}, but the array has only indexes; use {index}, or each-line"
             )

@@ -29,17 +29,8 @@ def entries_in(file: IO[bytes], name: str) -> list[str]:
     data = file.read(limits.JOB_BYTES + 1)
     if len(data) > limits.JOB_BYTES:
         raise InvalidRequest(f"{name} passes the limit of {format_size(limits.JOB_BYTES)} on a job's size")
-    for mark, encoding in _WIDE:
-        if data.startswith(mark):
-            try:
-                data = data.decode(encoding).encode()
-            except UnicodeError as error:
-                raise InvalidRequest(f"{name} starts as {encoding.upper()}, but is not: {error}") from None
-            break
     entries = []
-    for number, line in enumerate(data.splitlines(), start=1):
-        # Files that were joined have a byte order mark at the start of each part.
-        line = line.removeprefix(codecs.BOM_UTF8)
+    for number, line in enumerate(lines_in(data, name), start=1):
         if b"\0" in line:
             raise InvalidRequest(
                 f"{name}:{number}: the line holds a NUL byte; save the file as UTF-8 text, one entry a line"
@@ -53,3 +44,16 @@ def entries_in(file: IO[bytes], name: str) -> list[str]:
     if not entries:
         raise InvalidRequest(f"{name} has no lines, so the array is empty")
     return entries
+
+
+def lines_in(data: bytes, name: str) -> list[bytes]:
+    """The lines of a text file, with UTF-16 and UTF-32 turned into UTF-8."""
+    for mark, encoding in _WIDE:
+        if data.startswith(mark):
+            try:
+                data = data.decode(encoding).encode()
+            except UnicodeError as error:
+                raise InvalidRequest(f"{name} starts as {encoding.upper()}, but is not: {error}") from None
+            break
+    # Files that were joined have a byte order mark at the start of each part.
+    return [line.removeprefix(codecs.BOM_UTF8) for line in data.splitlines()]

@@ -91,7 +91,9 @@ def add_submitter(surroundings: pb.Surroundings, options: Options) -> Path | Non
 
 def whole_number(value: int, option: str, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        raise InvalidRequest(f"{option}: {value!r} must be a whole number from {least} to {most:,}")
+        too_large = isinstance(value, int) and value > most
+        bounds = f"from {least} to {most:,}" if too_large else f"of {least} or more"
+        raise InvalidRequest(f"{option}: {value!r} must be a whole number {bounds}")
     return int(value)
 
 

@@ -41,7 +41,7 @@ def parse_cpus(value: float | str, option: str) -> int:
     """Thousandths of a CPU."""
     try:
         cpus = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         raise InvalidRequest(f"{option}: {value!r} is not a number of CPUs, such as 2 or 0.5") from None
     if not 0.001 <= cpus <= 1_000_000:
         raise InvalidRequest(f"{option}: {value} must be between 0.001 and 1,000,000")

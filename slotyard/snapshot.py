@@ -1,25 +1,35 @@
 """Packs a directory for `--upload`, and unpacks it on a node."""
 
 import os
+import re
 import shutil
 import stat
 import tarfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from pathlib import Path, PurePosixPath
-from typing import IO, TYPE_CHECKING, Final
+from typing import IO, Final
 
 from slotyard import limits
+from slotyard.entries import lines_in
 from slotyard.errors import InvalidRequest
 from slotyard.sizes import format_size
-
-if TYPE_CHECKING:
-    from pathspec import GitIgnoreSpec
 
 FILES_LIMIT: Final = 200_000
 _SKIPPED: Final = frozenset({".git", ".hg", ".svn", ".venv", "__pycache__", ".slotyard"})
 
-_Rules = Sequence[tuple[Path, "GitIgnoreSpec"]]
+
+@dataclass(frozen=True, slots=True)
+class _Rule:
+    """A line of a .gitignore file."""
+
+    parts: tuple[str, ...]
+    depth: int
+    """The position in an absolute path from which `parts` must match; -1 to match its last name alone."""
+    only_directories: bool
+    ignores: bool
 
 
 def pack(directory: Path, into: IO[bytes]) -> None:
@@ -88,44 +98,62 @@ def _list(directory: Path) -> list[Path]:
     return entries
 
 
-def _outer_rules(directory: Path) -> _Rules:
+def _outer_rules(directory: Path) -> list[_Rule]:
     """The .gitignore files above the directory, as far as its repository's root."""
     if (directory / ".git").exists():
         return []
-    rules: list[tuple[Path, GitIgnoreSpec]] = []
+    rules: list[_Rule] = []
     for parent in directory.parents:
         rules[:0] = _rules_in(parent)
         if (parent / ".git").exists():
             # A directory that is itself ignored was chosen on purpose, and would otherwise be sent empty.
-            return [] if _is_ignored(directory, True, rules) else rules
+            inside = (each for each in (directory, *directory.parents) if parent in each.parents)
+            return [] if any(_is_ignored(each, True, rules) for each in inside) else rules
     return []
 
 
-def _rules_in(directory: Path) -> _Rules:
-    from pathspec import GitIgnoreSpec
-
+def _rules_in(directory: Path) -> list[_Rule]:
     file = directory / ".gitignore"
     if not file.is_file():
         return []
-    valid: list[str] = []
-    for line in file.read_text(encoding="utf-8-sig", errors="surrogateescape").splitlines():
-        try:
-            GitIgnoreSpec.from_lines([line])
-        except ValueError:
-            continue  # Git passes over a malformed pattern too.
-        valid.append(line)
-    return [(directory, GitIgnoreSpec.from_lines(valid))]
+    rules = []
+    for line in map(os.fsdecode, lines_in(file.read_bytes(), str(file))):
+        pattern = re.sub(r"(?<!\\) +$", "", line).removeprefix("!")
+        if line.startswith("#") or not pattern.strip("/"):
+            continue
+        # In fnmatch's syntax, brackets escape a character, and only `!` negates a set.
+        glob = re.sub(
+            r"\\([*?[])|\\(.)", lambda match: match[2] or f"[{match[1]}]", pattern.replace("[^", "[!")
+        )
+        rules.append(
+            _Rule(
+                parts=tuple(glob.strip("/").split("/")),
+                depth=len(directory.parts) if "/" in glob.rstrip("/") else -1,
+                only_directories=glob.endswith("/"),
+                ignores=not line.startswith("!"),
+            )
+        )
+    return rules
 
 
-def _is_ignored(path: Path, is_directory: bool, rules: _Rules) -> bool:
-    for base, spec in reversed(rules):
-        verdict = spec.check_file(f"{path.relative_to(base)}{'/' if is_directory else ''}").include
-        if verdict is not None:
-            return verdict
+def _is_ignored(path: Path, is_directory: bool, rules: Sequence[_Rule]) -> bool:
+    """The last rule that matches the path itself decides. An ignored directory is never entered."""
+    names = path.parts
+    for rule in reversed(rules):
+        if (is_directory or not rule.only_directories) and _matches(rule.parts, names[rule.depth :]):
+            return rule.ignores
     return False
 
 
-def _walk(directory: Path, rules: _Rules) -> Iterator[tuple[Path, int]]:
+def _matches(parts: Sequence[str], names: Sequence[str]) -> bool:
+    if not parts or not names:
+        return not parts and not names
+    if parts[0] == "**":
+        return len(parts) == 1 or any(_matches(parts[1:], names[skip:]) for skip in range(len(names)))
+    return fnmatchcase(names[0], parts[0]) and _matches(parts[1:], names[1:])
+
+
+def _walk(directory: Path, rules: Sequence[_Rule]) -> Iterator[tuple[Path, int]]:
     rules = [*rules, *_rules_in(directory)]
     for path in sorted(directory.iterdir()):
         info = path.lstat()

@@ -63,7 +63,7 @@ def read_access(file: Path) -> Access:
         raise InvalidRequest(f"{file} is not an access file, which is JSON: {error}") from None
     if not isinstance(fields, dict):
         raise InvalidRequest(f"{file} is not an access file, which is a JSON object")
-    if fields.get("version", FORMAT_VERSION) != FORMAT_VERSION:
+    if fields.get("version", FORMAT_VERSION) not in (FORMAT_VERSION, str(FORMAT_VERSION)):
         raise InvalidRequest(f"{file} has format version {fields['version']!r}; upgrade Slotyard to read it")
     for name in ("address", "token"):
         if not isinstance(fields.get(name), str) or not re.fullmatch(r"[!-~]+", fields[name].strip()):

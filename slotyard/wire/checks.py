@@ -132,7 +132,11 @@ def _check_surroundings(surroundings: pb.Surroundings) -> None:
             raise InvalidRequest("a task runs in a directory or in an upload, not both")
     if surroundings.umask > 0o777:
         raise InvalidRequest(f"the umask {surroundings.umask:o} is out of range")
-    unescape(surroundings.output)
+    # These would be the keeper's own descriptors, and so its TaskManager's log.
+    if unescape(surroundings.output).startswith(
+        (b"/dev/stdout", b"/dev/stderr", b"/dev/fd/", b"/proc/self/")
+    ):
+        raise InvalidRequest("output names a file on the node; to see output, use `run` or `logs`")
     for name, value in (*surroundings.inherited_env.items(), *surroundings.env.items()):
         if not name or b"=" in unescape(name):
             raise InvalidRequest(f"{name!r} cannot be the name of an environment variable")
