@@ -29,7 +29,6 @@ class Keepers:
         self._state_dir = state_dir
         self._lock = os.open(state_dir / "keepers.lock", os.O_RDWR | os.O_CREAT, 0o600)
         self._parent: tuple[subprocess.Popen[bytes], socket.socket] | None = None
-        self._parent_was_replaced = False
 
     async def start(self, slots_directory: Path) -> None:
         """Returns once no process of an earlier TaskManager in this directory is left."""
@@ -52,12 +51,11 @@ class Keepers:
                 return
             except OSError as error:
                 log.warning("keeper_parent_lost", cause=error.strerror)
-                self._parent_was_replaced = True
                 self.close()
 
     async def keeper_ended(self, pid: int | None, cleanly: bool) -> None:
         """Returns once nothing that the keeper started is left."""
-        if cleanly and not self._parent_was_replaced:
+        if cleanly and not (pid and _is_unreaped_child(pid)):
             self.pids.discard(pid or 0)
             return
         # Its children become this process's only once it has finished dying.
@@ -121,8 +119,16 @@ def _tasks_under(slots_directory: Path) -> list[psutil.Process]:
                 process.environ().get(_MARKER, "").startswith(f"{slots_directory}/")
                 and process.pid != os.getpid()
             ):
-                found.append(process)
+                found += [process, *process.children(recursive=True)]
     return found
+
+
+def _is_unreaped_child(pid: int) -> bool:
+    """A keeper becomes the TaskManager's child, to be reaped here, when the keepers' parent dies."""
+    try:
+        return not os.waitpid(pid, os.WNOHANG)[0]
+    except ChildProcessError:
+        return False
 
 
 def _is_running(pid: int) -> bool:
