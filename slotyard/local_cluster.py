@@ -1,6 +1,7 @@
 """A LocalCluster: real daemons on this machine, for as long as a program needs them."""
 
 import os
+import subprocess
 import sys
 import tempfile
 import threading
@@ -25,12 +26,12 @@ class LocalCluster:
     """
 
     def __init__(self, taskmanagers: int = 1, slots: int | None = None) -> None:
-        directory = Path(tempfile.mkdtemp(prefix="slotyard-"))
+        directory = _Directory()
         try:
-            self._daemons = LocalDaemons(directory, taskmanagers, slots, tied=True)
+            self._daemons = LocalDaemons(directory.path, taskmanagers, slots, directory.tie)
             self._daemons.start()
         except BaseException:
-            remove_tree(directory)
+            directory.remove()
             raise
         self.access = self._daemons.access_file
         self._finalizer = weakref.finalize(self, _remove, self._daemons, directory, os.getpid())
@@ -52,10 +53,33 @@ class LocalCluster:
         self._finalizer()
 
 
-def _remove(daemons: LocalDaemons, directory: Path, owner: int) -> None:
+class _Directory:
+    """A temporary directory. If its owner is killed, a shell removes it once nobody holds `tie` open."""
+
+    def __init__(self) -> None:
+        self.path = Path(tempfile.mkdtemp(prefix="slotyard-"))
+        watched, self.tie = os.pipe()
+        self._janitor = subprocess.Popen(
+            ["/bin/sh", "-c", 'read _; chmod -R u+rwx "$1"; rm -rf "$1"', "slotyard-janitor", self.path],
+            cwd="/",
+            stdin=watched,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            start_new_session=True,
+        )
+        os.close(watched)
+
+    def remove(self) -> None:
+        remove_tree(self.path)
+        self._janitor.kill()
+        self._janitor.wait()
+        os.close(self.tie)
+
+
+def _remove(daemons: LocalDaemons, directory: _Directory, owner: int) -> None:
     if os.getpid() == owner:
         daemons.stop()
-        remove_tree(directory)
+        directory.remove()
 
 
 @contextmanager

@@ -21,12 +21,12 @@ STOP_SECONDS: Final = 20
 
 
 class LocalDaemons:
-    def __init__(self, directory: Path, taskmanagers: int, slots: int | None, tied: bool) -> None:
-        """Daemons that are `tied` stop when this process ends."""
+    def __init__(self, directory: Path, taskmanagers: int, slots: int | None, tie: int | None = None) -> None:
+        """Given a `tie`, the daemons hold that descriptor open, and stop when this process ends."""
         self.access_file = directory / "access.json"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
         self._directory = directory
-        self._tied = tied
+        self._tie = tie
         count = whole_number(taskmanagers, "taskmanagers", 0, 1000)
         self.nodes = [f"local-{number}" for number in range(1, count + 1)]
         shared_out = max(1, processes.usable_cpus() // max(count, 1))
@@ -65,7 +65,7 @@ class LocalDaemons:
     def _spawn(self, name: str, arguments: Sequence[str]) -> None:
         settings = ("SLOTYARD_OPT_", "SLOTYARD_ADDRESS", "SLOTYARD_ACCESS")
         env = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
-        if self._tied:
+        if self._tie is not None:
             env[processes.PARENT_VARIABLE] = str(os.getpid())
         root = Path(__file__).absolute().parent.parent
         if root.name not in ("site-packages", "dist-packages"):
@@ -78,6 +78,7 @@ class LocalDaemons:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                pass_fds=() if self._tie is None else (self._tie,),
                 start_new_session=True,
             )
 

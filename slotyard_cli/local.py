@@ -28,7 +28,7 @@ def up(
 
     Example: slotyard up --taskmanagers 2 --slots 4
     """
-    daemons = LocalDaemons(home(), taskmanagers, slots, tied=False)
+    daemons = LocalDaemons(home(), taskmanagers, slots)
     lock_state_directory(home(), "up", "wait until it is done")
     running = _running()
     if "jobmanager" in running and len(running) == len(_recorded()):
