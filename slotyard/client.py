@@ -148,14 +148,20 @@ class Job:
 def require_finished(job: JobStatus) -> JobStatus:
     if job.state == JobState.FINISHED:
         return job
-    verb = "failed" if job.state == JobState.FAILED else "was cancelled"
-    error = JobFailed(f"job {job.id} ({job.name}) {verb}: {job.error}", job)
+    error = JobFailed(f"job {job.id} ({job.name}) {how_it_ended(job)}", job)
     if job.failures and job.failures[0].stderr:
         error.add_note(
             f"The end of task {job.failures[0].indexes[0]}'s standard error:\n"
             f"{job.failures[0].stderr.rstrip()}"
         )
     raise error
+
+
+def how_it_ended(job: JobStatus) -> str:
+    """For a job that did not finish: words to follow its name."""
+    if job.state == JobState.FAILED:
+        return f"failed: {job.error}"
+    return f"was {job.error}" if (job.error or "").startswith("cancelled") else f"was cancelled: {job.error}"
 
 
 def time_left(deadline: float | None) -> float | None:

@@ -3,20 +3,23 @@
 import signal
 import sys
 import threading
+from collections.abc import Callable
+from concurrent.futures import Future
 from contextlib import suppress
-from typing import Final
+from typing import Final, TypeVar
 
 from slotyard import log_lines
 from slotyard.client import Client, session_of
 from slotyard.errors import JobFailed, SlotyardError
 from slotyard.states import ENDED, JobState
-from slotyard.status import job_from_wire
+from slotyard.status import JobStatus, job_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli import wording
 from slotyard_cli.progress import Screen
 from slotyard_cli.terminal import complain
 
 _EXPLAIN_AFTER_SECONDS: Final = 2
+_Result = TypeVar("_Result")
 
 
 def interrupt_on_termination() -> None:
@@ -25,6 +28,20 @@ def interrupt_on_termination() -> None:
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is not signal.SIG_IGN:
             signal.signal(number, signal.default_int_handler)
+
+
+def _aside(work: Callable[[], _Result]) -> Future[_Result]:
+    """Works off the main thread: a KeyboardInterrupt inside gRPC can leave its channel unable to close."""
+    outcome = Future[_Result]()
+
+    def settle() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=settle, daemon=True).start()
+    return outcome
 
 
 class Attached:
@@ -45,11 +62,7 @@ class Attached:
         # Never joined: it may be inside a call, which ends when the client closes.
         threading.Thread(target=self._watch, args=(over,), daemon=True).start()
         try:
-            interrupted = self._follow()
-            try:
-                status = self._job.wait()
-            except JobFailed as failure:
-                status = failure.status
+            status, interrupted = self._follow()
         finally:
             over.set()
             self._screen.close()
@@ -63,25 +76,25 @@ class Attached:
         complain("error", wording.ending(status, with_stderr=False) + ("" if interrupted else hint))
         return 130 if interrupted else self._exit_status()
 
-    def _follow(self) -> bool:
-        """Returns whether it was interrupted."""
+    def _follow(self) -> tuple[JobStatus, bool]:
+        """The job's last status, and whether it was interrupted."""
+        ending = _aside(self._copy_output_to_the_end)
         try:
-            self._copy_output()
-        except BrokenPipeError:
-            self._job.cancel()
-            raise
+            return ending.result(), False
         except KeyboardInterrupt:
-            self._job.cancel()
+            _aside(self._job.cancel).result()
             self._screen.say(
                 f"slotyard: cancelling job {self._job.id}; press Ctrl-C again to stop waiting for it"
             )
-            self._copy_output()
-            return True
-        return False
+            return ending.result(), True
 
-    def _copy_output(self) -> None:
+    def _copy_output_to_the_end(self) -> JobStatus:
         for pieces in log_lines.read_logs(self._session, self._request, whole_lines=self._count > 1):
             self._screen.write(pieces)
+        try:
+            return self._job.wait()
+        except JobFailed as failure:
+            return failure.status
 
     def _watch(self, over: threading.Event) -> None:
         # The main thread meets the same errors, and reports them.

@@ -1,6 +1,8 @@
 """Finds the verb's module, and turns errors into messages and exit statuses."""
 
+import io
 import os
+import signal
 import sys
 from importlib import import_module
 from typing import Annotated, Final
@@ -19,6 +21,7 @@ _MODULES: Final = {
     "daemons": ("jobmanager", "taskmanager", "health"),
 }
 _TAKE_A_COMMAND: Final = ("run", "submit")
+_NOTHING_TO_UNDO: Final = ("submit", "retry", *_MODULES["following"], *_MODULES["reporting"])
 
 
 def _print_version(wanted: bool) -> None:
@@ -55,28 +58,44 @@ def _build(verb: str | None) -> typer.Typer:
     return app
 
 
-def exit_status(error: SlotyardError) -> int:
+def exit_status(error: Exception) -> int:
     if isinstance(error, ClusterUnavailable | PermissionDenied):
         return 3
     return 2 if isinstance(error, InvalidRequest) else 1
 
 
+def _dispatch(verb: str | None) -> None:
+    # A KeyboardInterrupt inside gRPC can leave its channel unable to close.
+    if verb in _NOTHING_TO_UNDO and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(130))
+    try:
+        _build(verb)(prog_name="slotyard")
+    except SystemExit as stop:
+        # Typer turns a closed pipe into status 1, which here means a failed job.
+        if isinstance(stop.__context__, BrokenPipeError):
+            raise stop.__context__ from None
+        print(end="", flush=True)
+        raise
+
+
 def main() -> None:
+    # Another user's job may have a name that this terminal's encoding lacks.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:]
     own = arguments[: arguments.index("--")] if "--" in arguments else arguments
-    debug = "--debug" in own
     try:
-        _build(next((word for word in own if not word.startswith("-")), None))(prog_name="slotyard")
+        _dispatch(next((word for word in own if not word.startswith("-")), None))
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         sys.exit(141)
     except Exception as error:
-        if debug:
-            raise
         from slotyard_cli.terminal import complain
 
-        if isinstance(error, SlotyardError):
+        if "--debug" in own:
+            sys.excepthook(type(error), error, error.__traceback__)
+        elif isinstance(error, SlotyardError):
             complain("error", str(error))
-            sys.exit(exit_status(error))
-        complain("error", f"{type(error).__name__}: {error}\nrun again with --debug for a traceback")
-        sys.exit(1)
+        else:
+            complain("error", f"{type(error).__name__}: {error}\nrun again with --debug for a traceback")
+        sys.exit(exit_status(error))

@@ -54,9 +54,13 @@ class Screen:
             self._draw()
 
     def close(self) -> None:
-        with self._lock:
-            self._erase()
-            self._closed = True
+        self._closed = True
+        # A writer that is stuck behind a stalled reader must not hold up the exit.
+        if self._lock.acquire(timeout=1):
+            try:
+                self._erase()
+            finally:
+                self._lock.release()
 
     def _erase(self) -> None:
         if self._drawn:

@@ -9,7 +9,7 @@ import typer
 
 from slotyard.client import Client, session_of
 from slotyard.command import Command, spec_to_submit
-from slotyard.entries import entries_in
+from slotyard.entries import entries_in, read_entries
 from slotyard.errors import InvalidRequest
 from slotyard.local_cluster import client_or_temporary
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -122,12 +122,10 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
     ) -> None:
         if not command:
             raise InvalidRequest("no command was given\nput it after --, as in: slotyard run -- echo hello")
-        from_input = each_line == "-"
         job = Command(
             command,
             array=array,
-            entries=entries_in(sys.stdin.buffer, "standard input") if from_input else None,
-            each_line=None if from_input else each_line,
+            entries=None if each_line is None else _entries(each_line),
             throttle=throttle,
             name=name,
             key=key,
@@ -151,6 +149,12 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
         )
         if warning := sbatch_warning(command, cwd or os.curdir):
             complain("warning", warning)
+        if scratch and output and not output.startswith(("/", "~")):
+            complain(
+                "warning",
+                f"{output} is in the scratch directory, which is removed when the task ends\n"
+                "to keep it, give --output an absolute path",
+            )
         act(job, access, address)
 
     verb.__doc__ = act.__doc__
@@ -176,8 +180,13 @@ def run(command: Command, access: AccessFile, address: Address) -> None:
                 )
         session = session_of(client)
         answer = session.submit(spec, upload)
-        _remark_on(answer, spec)
-        status = Attached(client, answer.id, temporary).see_through()
+        try:
+            _remark_on(answer, spec)
+            status = Attached(client, answer.id, temporary).see_through()
+        except (KeyboardInterrupt, OSError):
+            # Nobody is left to take the job's output.
+            client.job(answer.id).cancel()
+            raise
     raise typer.Exit(status)
 
 
@@ -216,6 +225,13 @@ def retry(
     count = sum(status.tasks.values())
     say(f"job {again.id} runs {count:,} task{'s' * (count != 1)} of job {job} again")
     print(again.id)
+
+
+def _entries(file: str) -> list[str]:
+    entries = entries_in(sys.stdin.buffer, "standard input") if file == "-" else read_entries(file)
+    if padded := next((entry for entry in entries if entry.endswith(" ")), None):
+        complain("warning", f"the entry {padded[-60:]!r} ends in a space, which is passed on with it")
+    return entries
 
 
 def _remark_on(answer: pb.SubmitJobResponse, spec: pb.JobSpec) -> None:

@@ -1,11 +1,13 @@
 """Jobs and tasks in plain words, so that nobody needs Flink's vocabulary for a first job."""
 
+import re
 import shlex
 from collections import Counter
 from collections.abc import Mapping
 from datetime import UTC, datetime
 from typing import Final
 
+from slotyard.client import how_it_ended
 from slotyard.durations import format_duration
 from slotyard.resources import MEMORY, VCORE, describe
 from slotyard.states import ENDED, JobState, TaskState
@@ -104,15 +106,11 @@ def failure_report(job: JobStatus, with_stderr: bool) -> list[str]:
 
 def ending(job: JobStatus, with_stderr: bool) -> str:
     """Why a job that has ended did not finish."""
-    if job.state == JobState.CANCELED and not job.failures:
-        return (
-            f"job {job.id} was {job.error}"
-            if (job.error or "").startswith("cancelled")
-            else f"job {job.id} was cancelled: {job.error}"
-        )
-    headline = f"job {job.id} {'failed' if job.state == JobState.FAILED else 'was cancelled'}: {job.error}"
+    headline = f"job {job.id} {how_it_ended(job)}"
     if sum(job.tasks.values()) == 1:
         return "\n".join(
             [headline, *(line[2:] for line in failure_report(job, with_stderr)[headline.count("\n") + 1 :])]
         )
+    if job.failures:  # The report gives the commonest cause itself.
+        headline = re.sub(f"(, most often)?: {re.escape(job.failures[0].message)}", "", headline, count=1)
     return "\n".join([headline, *failure_report(job, with_stderr)])
