@@ -29,6 +29,7 @@ class Settings:
     advertise: str | None
     heartbeat_timeout: float
     history: int
+    share_access: Path | None
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
@@ -51,7 +52,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         )
         await server.start()
         try:
-            access = identity.publish(port)
+            access = identity.publish(port, settings.share_access)
             log.info(
                 "jobmanager_ready",
                 address=access.address,

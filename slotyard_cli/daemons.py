@@ -49,6 +49,10 @@ def jobmanager(
     history: Annotated[
         int, _flag("--history", "N", "How many ended jobs to keep, with their logs.", 1)
     ] = 10_000,
+    share_access: Annotated[
+        Path | None,
+        _flag("--share-access", "FILE", "Also write the access file here, away from the journal."),
+    ] = None,
     debug: DaemonDebug = False,
 ) -> None:
     """Run the JobManager, which keeps the journal and schedules every job.
@@ -64,9 +68,8 @@ def jobmanager(
     _check_host(host, "--host")
     _check_host(advertise, "--advertise")
     directory = (state_dir or home()).expanduser().absolute()
-    run_daemon(
-        partial(serve, Settings(directory, host.strip("[]"), port, advertise, timeout, history)), debug
-    )
+    settings = Settings(directory, host.strip("[]"), port, advertise, timeout, history, share_access)
+    run_daemon(partial(serve, settings), debug)
 
 
 def taskmanager(
