@@ -2,7 +2,9 @@
 
 import re
 import socket
+import sys
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 from typing import Annotated
 
@@ -59,6 +61,7 @@ def jobmanager(
 
     Example: slotyard jobmanager --host 0.0.0.0 --port 7070
     """
+    _import_structlog_alone()
     from jobmanager.main import Settings, serve
     from slotyard.daemon import run_daemon
 
@@ -112,6 +115,7 @@ def taskmanager(
 
     Example: slotyard taskmanager --access access.json --label disk=ssd
     """
+    _import_structlog_alone()
     import psutil
 
     from slotyard.daemon import run_daemon
@@ -176,6 +180,16 @@ def health(
     if answer.status != health_pb2.HealthCheckResponse.SERVING:
         raise ClusterUnavailable(f"the TaskManager at {target.address} is not connected to a JobManager")
     print("healthy")
+
+
+def _import_structlog_alone() -> None:
+    """structlog would load rich, for tracebacks that daemons do not use. That is a fifth of a start."""
+    hidden = "rich" not in sys.modules
+    if hidden:
+        sys.modules["rich"] = None  # type: ignore[assignment]
+    import_module("structlog")
+    if hidden:
+        del sys.modules["rich"]
 
 
 def _check_host(host: str | None, flag: str) -> None:

@@ -23,7 +23,7 @@ from taskmanager.worker import Worker
 
 STALL_SECONDS: Final = 0.03
 """A slot in which no task has ended for this long reports its task as running, and returns its queue."""
-_LONGEST_REST: Final = 0.01
+_LONGEST_REST: Final = 0.032
 """A slot with work queued ahead lets its outcomes gather for a third of that work, and this long at most."""
 _OVERHEAD_SECONDS: Final = 10e-6
 _EXIT_SECONDS: Final = 0.5
@@ -227,7 +227,7 @@ class Slot:
         self._watch_for_stall()
         # A report costs the daemons 0.6 ms, which is as much as a short command or forty short calls.
         backlog = len(self._tasks.queued) * (outcomes[-1].ended - outcomes[-1].started + _OVERHEAD_SECONDS)
-        if self._worker and backlog >= 0.003 and len(self._tasks.queued) >= 4:
+        if self._worker and len(self._tasks.queued) >= 4:
             self._worker.rest(min(backlog / 3, _LONGEST_REST))
 
     def _report(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
@@ -315,12 +315,13 @@ class Slot:
             self._stall_timer = self._loop.call_later(STALL_SECONDS, self._check_for_stall)
 
     def _check_for_stall(self) -> None:
-        if self._worker:
+        resting = self._worker is not None and self._worker.is_resting
+        if self._worker and not resting:
             self._worker.collect()
         self._stall_timer = None
         if not self._tasks or self._tasks.state is not SlotState.ACTIVE:
             return
-        if monotonic() - self._moved_at < STALL_SECONDS * 0.9:
+        if resting or monotonic() - self._moved_at < STALL_SECONDS * 0.9:
             self._watch_for_stall()
             return
         head = self._tasks.held()[0][0]

@@ -92,11 +92,24 @@ class Worker(asyncio.Protocol):
             self._stop_listening()
         return bool(data)
 
+    @property
+    def is_resting(self) -> bool:
+        return self._rest is not None
+
     def rest(self, seconds: float) -> None:
-        """Lets outcomes gather in their pipe, where they are as safe as here, instead of waking for each."""
-        if self._listening and not self._rest and not self._outcome_frames.is_inside_a_frame:
+        """Lets outcomes gather in their pipe for up to this long, instead of waking for each."""
+        if (
+            seconds >= 0.001
+            and self._listening
+            and not self._rest
+            and not self._outcome_frames.is_inside_a_frame
+        ):
             self._loop.remove_reader(self._outcomes)
-            self._rest = self._loop.call_later(seconds, self._wake)
+            # Rests end on a common beat, so that one message carries the outcomes of all busy slots.
+            beat = 1 << int(seconds * 1000).bit_length() >> 1
+            self._rest = self._loop.call_later(
+                (beat - round(self._loop.time() * 1000) % beat) / 1000, self._wake
+            )
 
     def stop(self, ticket: int | None) -> None:
         self._order(Stop(ticket))
@@ -154,3 +167,4 @@ class Worker(asyncio.Protocol):
             self._loop.remove_reader(self._outcomes)
             if self._rest:
                 self._rest.cancel()
+                self._rest = None

@@ -13,7 +13,7 @@ from jobmanager.scheduling.records import SlotDropped, SlotHeld
 from jobmanager.scheduling.slot import Slot, SlotState
 from slotyard import limits
 
-QUEUE_SECONDS: Final = 0.04
+QUEUE_SECONDS: Final = 0.12
 """The work queued in a slot: enough to hide a round trip, and little enough that a recall is quick."""
 
 

@@ -2,6 +2,7 @@
 
 import getpass
 import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -90,8 +91,14 @@ class Session:
 
     def close(self) -> None:
         self.closed = True
-        for channel in self._channels:
-            channel.close()
+        # A KeyboardInterrupt inside gRPC can leave a channel unable to close. That must not hang.
+        closer = threading.Thread(target=self._close_channels, daemon=True)
+        try:
+            closer.start()
+        except RuntimeError:  # The interpreter is shutting down, and starts no more threads.
+            closer.run()
+        else:
+            closer.join(_FAREWELL_SECONDS)
         tied, self.tied_jobs = list(self.tied_jobs), set()
         if tied:
             # If this fails, the JobManager ends them once their client has been gone for its grace.
@@ -208,6 +215,10 @@ class Session:
                 return iter(lambda: archive.read(CHUNK_BYTES), b"")
 
             return self.put_blob(0, chunks)
+
+    def _close_channels(self) -> None:
+        for channel in self._channels:
+            channel.close()
 
     def _require_open(self) -> None:
         if self.closed:
