@@ -4,6 +4,7 @@ import io
 import os
 import sys
 import sysconfig
+from types import ModuleType
 from typing import Final
 
 from slotyard import limits
@@ -25,15 +26,12 @@ class LocalModules:
     def refresh(self) -> bytes | None:
         """A zip file of them all, if any has been imported since the last call."""
         modules, before = sys.modules.copy(), len(self._sources)
-        for name in sorted(modules.keys() - self._seen):
+        for name in sorted(name for name in modules.keys() - self._seen if isinstance(name, str)):
             self._seen.add(name)
-            # Not `getattr`, which would make a lazy module load.
-            namespace = (
-                object.__getattribute__(modules[name], "__dict__")
-                if isinstance(modules[name], type(sys))
-                else {}
-            )
-            self._consider(name, namespace.get("__file__"), "__path__" in namespace)
+            # Not `isinstance`, which cffi's stand-ins fool, nor `getattr`, which makes a lazy module load.
+            if issubclass(type(modules[name]), ModuleType):
+                namespace = object.__getattribute__(modules[name], "__dict__")
+                self._consider(name, namespace.get("__file__"), "__path__" in namespace)
         return self._zip() if len(self._sources) > before else None
 
     def _consider(self, name: str, file: object, is_package: bool) -> None:
