@@ -2,7 +2,7 @@
 
 import fcntl
 import os
-import shutil
+import stat
 from contextlib import suppress
 from pathlib import Path
 
@@ -46,16 +46,33 @@ def lock_state_directory(directory: Path, daemon: str, way_out: str) -> None:
 
 
 def remove_tree(path: str | Path) -> None:
-    """Removes as much of a directory as its owner can, read-only parts included."""
-    shutil.rmtree(path, ignore_errors=True)
-    if os.path.islink(path) or os.path.isfile(path):
-        os.unlink(path)
-    elif os.path.exists(path):
+    """Removes as much as its owner can, read-only parts included, and never raises.
+
+    A task may nest directories deeper than a path or Python's recursion can go, so each is first moved up.
+    """
+    root = os.fspath(path)
+    with suppress(OSError):
+        if not stat.S_ISDIR(os.lstat(root).st_mode):
+            os.unlink(root)
+            return
+        os.chmod(root, 0o700)
+    pending = [root]
+    while pending:
+        directory = pending.pop()
         with suppress(OSError):
-            os.chmod(path, 0o700)
-        for parent, names, _ in os.walk(path):
-            for child in (os.path.join(parent, name) for name in names):
-                if not os.path.islink(child):
-                    with suppress(OSError):
-                        os.chmod(child, 0o700)
-        shutil.rmtree(path, ignore_errors=True)
+            for entry in list(os.scandir(directory)):
+                with suppress(OSError):
+                    pending += _unlink_or_lift(entry, root)
+            os.rmdir(directory)
+    with suppress(OSError):
+        os.rmdir(root)
+
+
+def _unlink_or_lift(entry: os.DirEntry[str], root: str) -> list[str]:
+    if not entry.is_dir(follow_symlinks=False):
+        os.unlink(entry.path)
+        return []
+    lifted = os.path.join(root, f".removing-{os.urandom(8).hex()}")
+    os.chmod(entry.path, 0o700)
+    os.rename(entry.path, lifted)
+    return [lifted]

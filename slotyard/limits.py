@@ -17,6 +17,8 @@ ENTRY_BYTES: Final = 64 * KIB
 RETRIES: Final = 10_000
 DURATION_SECONDS: Final = 10 * 365 * 86_400
 AMOUNT: Final = 2**62
+LEAST_CPUS: Final = 0.01
+"""Each slot is a process, so this bounds them at a hundred for each CPU."""
 
 INLINE_BYTES: Final = 32 * KIB
 """A function, argument or result larger than this travels as a blob."""
@@ -26,6 +28,7 @@ BATCH_BYTES: Final = MIB
 """Streams cut their messages at about this size, so that none delays a heartbeat."""
 CALLS_IN_FLIGHT: Final = 65_536
 CALL_BYTES_IN_FLIGHT: Final = 64 * MIB
+BLOB_BYTES_IN_FLIGHT: Final = 2 * VALUE_BYTES
 
 QUEUE_AHEAD: Final = 1024
 """Tasks in one slot. Their 4-byte tickets fit the smallest pipe that Linux hands out."""

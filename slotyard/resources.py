@@ -16,10 +16,11 @@ MEMORY: Final = "memory"
 class Resources(Mapping[str, int]):
     """An immutable vector of integers by resource name. A missing name is zero."""
 
-    __slots__ = ("_amounts",)
+    __slots__ = ("_amounts", "_hash")
 
     def __init__(self, amounts: Mapping[str, int] | None = None) -> None:
         self._amounts = {name: amount for name, amount in (amounts or {}).items() if amount}
+        self._hash = 0
 
     def __getitem__(self, name: str) -> int:
         return self._amounts.get(name, 0)
@@ -34,7 +35,8 @@ class Resources(Mapping[str, int]):
         return len(self._amounts)
 
     def __hash__(self) -> int:
-        return hash(frozenset(self._amounts.items()))
+        self._hash = self._hash or hash(frozenset(self._amounts.items()))
+        return self._hash
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Resources) and self._amounts == other._amounts

@@ -43,6 +43,6 @@ def parse_cpus(value: float | str, option: str) -> int:
         cpus = float(value)
     except (TypeError, ValueError, OverflowError):
         raise InvalidRequest(f"{option}: {value!r} is not a number of CPUs, such as 2 or 0.5") from None
-    if not 0.001 <= cpus <= 1_000_000:
-        raise InvalidRequest(f"{option}: {value} must be between 0.001 and 1,000,000")
+    if not limits.LEAST_CPUS <= cpus <= 1_000_000:
+        raise InvalidRequest(f"{option}: {value} must be between {limits.LEAST_CPUS} and 1,000,000")
     return round(cpus * 1000)

@@ -15,6 +15,7 @@ from typing import IO, Final
 from slotyard import limits
 from slotyard.entries import lines_in
 from slotyard.errors import InvalidRequest
+from slotyard.files import remove_tree
 from slotyard.sizes import format_size
 
 FILES_LIMIT: Final = 200_000
@@ -72,11 +73,12 @@ def unpack(source: Path, directory: Path) -> None:
                     os.utime(target, (member.mtime, member.mtime))
         for target, destination in links:
             target.symlink_to(destination)
-    except BaseException as error:
-        shutil.rmtree(directory, ignore_errors=True)
-        if isinstance(error, tarfile.TarError | EOFError | OverflowError):
-            raise InvalidRequest(f"the upload is not a gzipped tar file: {error}") from None
-        raise
+    except Exception as error:
+        remove_tree(directory)
+        if isinstance(error, InvalidRequest | OSError):
+            raise
+        # Any field of an archive can hold anything, so errors come in many types.
+        raise InvalidRequest(f"the upload is not a gzipped tar file that can be unpacked: {error}") from None
 
 
 def _list(directory: Path) -> list[Path]:

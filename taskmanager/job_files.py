@@ -47,10 +47,12 @@ class JobFiles:
         if not self.work.exists():
             await self._once("upload", self._unpack(name))
 
-    async def send_result(self, name: str) -> None:
+    async def send_result(self, name: str) -> int:
+        """Returns its size."""
         path = self.results / check_blob_name(name)
         try:
             await self._uplink.upload(self.job, path)
+            return path.stat().st_size
         finally:
             path.unlink(missing_ok=True)
 

@@ -37,7 +37,8 @@ def _segment_path(path: str, segment: int) -> str:
 
 def _segments(path: str) -> list[int]:
     try:
-        later = sorted(map(int, os.listdir(f"{path}.more")))
+        # NFS keeps a file that was deleted while open under a name of its own.
+        later = sorted(int(name) for name in os.listdir(f"{path}.more") if name.isdecimal())
     except FileNotFoundError:
         later = []
     return [0, *later] if os.path.exists(path) else later

@@ -165,8 +165,10 @@ class Slot:
                 continue
             self.files.pins.update(names)
             try:
-                for name in names:
-                    await self._fetch(name)
+                # One at a time, since the calls that need the others may be taken back meanwhile.
+                head = self._tasks.staged[0]
+                first = [*head.callees[head.tasks[0][3]].blobs, *names]
+                await self._fetch(next(name for name in first if not self.files.has([name])))
             finally:
                 self._unpin(names)
 
@@ -217,8 +219,9 @@ class Slot:
         if self._running in done:
             self._head_ended()
             # A keeper carries on after a stop. A runner does not, and nothing is queued until it is replaced.
-            if self._stopping and not self._launch.python:
+            if self._stopping and self._worker and not self._launch.python:
                 self._stopping = None
+                self._worker.stopped()
                 self._feed()
             elif self._stopping and self._worker:
                 self._worker.dismiss()
@@ -246,7 +249,7 @@ class Slot:
     async def _send_result(self, task: Queued, outcome: Outcome) -> None:
         assert outcome.detail
         try:
-            await self.files.send_result(outcome.detail.blob)
+            outcome.detail.blob_bytes = await self.files.send_result(outcome.detail.blob)
         except (SlotyardError, OSError) as error:
             outcome.detail = Detail(
                 Reason.EXCEPTION, f"its result could not be sent from node {self._launch.node}: {error}"

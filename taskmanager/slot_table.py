@@ -46,7 +46,10 @@ class Deployment:
 
     @property
     def blobs(self) -> set[str]:
-        return {name for callee in self.callees for name in callee.blobs}
+        """What its remaining tasks need."""
+        if not any(callee.blobs for callee in self.callees):
+            return set()
+        return {name for used in {task[3] for task in self.tasks} for name in self.callees[used].blobs}
 
 
 @dataclass(slots=True)

@@ -45,7 +45,7 @@ class Slots:
         await self._failure
 
     def stored_jobs(self) -> list[int]:
-        with suppress(FileNotFoundError):
+        with suppress(OSError):
             return [int(name) for name in os.listdir(self._jobs_root / self.journal_id) if name.isdecimal()]
         return []
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import signal
 import socket
 from array import array
 from collections.abc import Callable, Iterable
@@ -20,6 +21,8 @@ log = structlog.get_logger()
 _OUTCOMES: Final = msgspec.msgpack.Decoder(Outcome)
 _NEWS: Final["msgspec.msgpack.Decoder[Hello | Goodbye]"] = msgspec.msgpack.Decoder(Hello | Goodbye)
 _PIPE_BYTES: Final = 1 << 16
+_KEEPER_SECONDS: Final = 3.0
+"""How long a keeper has to see killed processes to their end."""
 
 
 class Worker(asyncio.Protocol):
@@ -32,11 +35,13 @@ class Worker(asyncio.Protocol):
         self._outcome_frames, self._news_frames = FrameReader(_OUTCOMES), FrameReader(_NEWS)
         self._listening = True
         self._rest: asyncio.TimerHandle | None = None
+        self._backstop: asyncio.TimerHandle | None = None
         self._keeper_gone = asyncio.Event()
         self._pid: int | None = None
         self._goodbye: Goodbye | None = None
 
     async def start(self, launch: Launch) -> None:
+        self._grace = launch.grace
         with ExitStack() as theirs, ExitStack() as ours:
             control, their_control = socket.socketpair()
             ours.enter_context(control)
@@ -113,6 +118,13 @@ class Worker(asyncio.Protocol):
 
     def stop(self, ticket: int | None) -> None:
         self._order(Stop(ticket))
+        self._insist(self._grace + _KEEPER_SECONDS)
+
+    def stopped(self) -> None:
+        """The task that was told to stop has ended, and the keeper carries on."""
+        if self._backstop:
+            self._backstop.cancel()
+            self._backstop = None
 
     def dismiss(self) -> None:
         """Tells the worker that no more tasks will come, so that it ends when it is idle."""
@@ -126,10 +138,13 @@ class Worker(asyncio.Protocol):
         self.dismiss()
         if not self._control.is_closing():
             self._control.write_eof()
+            self.stopped()
+            self._insist(_KEEPER_SECONDS)
 
     async def ended(self) -> tuple[Goodbye | None, list[int]]:
         """Once its processes are gone: the keeper's last word, if any, and the unclaimed tickets."""
         await self._keeper_gone.wait()
+        self.stopped()
         await self._keepers.keeper_ended(self._pid, cleanly=self._goodbye is not None)
         while self.collect():
             pass
@@ -156,6 +171,17 @@ class Worker(asyncio.Protocol):
         # Once the socket has been half closed, the keeper is already killing everything.
         with suppress(RuntimeError):
             self._control.write(frame(order))
+
+    def _insist(self, seconds: float) -> None:
+        if not self._backstop:
+            self._backstop = self._loop.call_later(seconds, self._kill_keeper)
+
+    def _kill_keeper(self) -> None:
+        """A keeper that a task has stopped, or that is stuck in a write, cannot be left to hold its slot."""
+        if self._pid and not self._keeper_gone.is_set():
+            log.warning("keeper_unresponsive", pid=self._pid)
+            with suppress(ProcessLookupError):
+                os.kill(self._pid, signal.SIGKILL)
 
     def _wake(self) -> None:
         self._rest = None

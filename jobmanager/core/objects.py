@@ -59,6 +59,8 @@ class Allocation:
     since: float
     releasing: bool = False
     """Recalled, or being given back. It stays charged until it is released."""
+    worth_keeping_until: float = float("-inf")
+    """Until then it is still earning back the time that it took to warm up."""
     reused: bool = False
     """It has passed a task boundary, so it can be expected to pass another."""
 

@@ -15,6 +15,8 @@ TURN: Final = 2.0
 """Seconds that an application which lost its last slot waits before it recalls one in its turn."""
 SHORTEST_TURN: Final = 0.3
 """Seconds that an application keeps its only slot, so that it gets some work out of it."""
+WORK_PER_WARM_UP: Final = 4
+LONGEST_TURN: Final = 60.0
 PARTIAL_RESERVATIONS: Final = 3
 PARTIAL_SPACING: Final = 0.25
 """A large ask gathers room on few nodes, and turns to another only when the last is slow to clear."""
@@ -45,6 +47,9 @@ def _is_owed(ask: Ask, promised: int, allocation: Allocation, total: Resources, 
         return True
     # With too little room for everyone, applications take turns.
     if claimant.allocated or promised or now < claimant.next_turn:
+        return False
+    # A slot that was slow to warm up gets a longer turn, unless a newcomer is waiting.
+    if now < allocation.worth_keeping_until and claimant.next_turn > float("-inf"):
         return False
     return kept != allocation.granted or now - allocation.since >= SHORTEST_TURN
 

@@ -110,6 +110,11 @@ class RMProxy:
         allocation.reused = True
         return allocation.releasing or self._try_recall(allocation, idle=False, now=now)
 
+    def warmed_up(self, allocation: Allocation, now: float) -> None:
+        """Says that the time since the grant was spent on a start that another grant would repeat."""
+        earning = min(recall.WORK_PER_WARM_UP * (now - allocation.since), recall.LONGEST_TURN)
+        allocation.worth_keeping_until = now + earning
+
     def set_idle(self, allocation: Allocation, since: float | None) -> None:
         """Says since when the allocation has had no task, or with None that it has one."""
         if since is None:

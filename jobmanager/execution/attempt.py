@@ -55,6 +55,7 @@ class Detail:
     blob: str = ""
     logged: bool = False
     unstarted: bool = False
+    blob_bytes: int = 0
 
 
 class EndedAttempt(NamedTuple):

@@ -125,6 +125,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             subtask = None
             if request.HasField("task"):
                 subtask = find_subtask(request.id, await find_plan(self._runtime, request.id), request.task)
+                # Until its nodes have reported, a task that seems to wait may have run.
+                await self._runtime.until(request.id, lambda: not self._is_recovering(request.id))
             if job := self._dispatcher.jobs.get(JobId(request.id)):
                 with self._runtime.event() as now:
                     if subtask is None:
@@ -183,3 +185,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     async def _end_of(self, job: int) -> None:
         await self._runtime.until(job, lambda: job not in self._dispatcher.jobs)
+
+    def _is_recovering(self, job_id: int) -> bool:
+        job = self._dispatcher.jobs.get(JobId(job_id))
+        return job is not None and job.pool.recovering > 0

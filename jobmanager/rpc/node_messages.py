@@ -92,6 +92,7 @@ def _detail_from(message: calls_pb2.OutcomeDetail) -> Detail:
         message.blob,
         message.logged,
         message.unstarted,
+        message.blob_bytes,
     )
 
 

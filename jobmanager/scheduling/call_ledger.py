@@ -12,6 +12,7 @@ from jobmanager.scheduling.records import Continuation
 from slotyard import limits
 
 UNDELIVERED_BYTES: Final = 16 * limits.MIB
+UNDELIVERED_BLOB_BYTES: Final = limits.GIB
 _BYTES_PER_ANSWER: Final = 64
 
 
@@ -22,6 +23,7 @@ class Answers:
     values: list[bytes] = field(default_factory=list)
     details: dict[int, Detail] = field(default_factory=dict)
     size: int = 0
+    blob_bytes: int = 0
     continuations: list[Continuation] = field(default_factory=list)
 
 
@@ -37,24 +39,24 @@ class CallLedger:
         self._unconfirmed: deque[Answers] = deque()
         self._without_answers: list[Continuation] = []
         self._serial = 0
-        self._size = 0
+        self._size = self._blob_bytes = 0
 
     @property
     def full(self) -> bool:
-        return self._size > UNDELIVERED_BYTES
+        return self._size > UNDELIVERED_BYTES or self._blob_bytes > UNDELIVERED_BLOB_BYTES
 
     def finished(self, node: str, outcomes: Outcomes, rows: Sequence[int]) -> None:
         subtasks, values = outcomes.attempts.subtasks, outcomes.values
         if len(rows) != len(subtasks):
             subtasks, values = [subtasks[row] for row in rows], [values[row] for row in rows]
         answers = self._add(subtasks, values)
-        if details := outcomes.details:
-            answers.details.update({call: details[call] for call in subtasks if call in details})
+        for call in subtasks if outcomes.details else ():
+            if detail := outcomes.details.get(call):
+                self._add_detail(answers, call, detail)
 
     def ended(self, execution: Execution, end: End, final: bool) -> None:
         if final:
-            extra = len(end.detail.message) + len(end.detail.stderr)
-            self._add([execution.subtask], [end.value], extra).details[execution.subtask] = end.detail
+            self._add_detail(self._add([execution.subtask], [end.value]), execution.subtask, end.detail)
 
     def when_safe(self, continuation: Continuation) -> None:
         latest = self._unsent or self._unconfirmed
@@ -78,6 +80,7 @@ class CallLedger:
         while self._unconfirmed and self._unconfirmed[0].serial <= serial:
             answers = self._unconfirmed.popleft()
             self._size -= answers.size
+            self._blob_bytes -= answers.blob_bytes
             due += answers.continuations
         for continuation in due:
             continuation(now)
@@ -89,16 +92,24 @@ class CallLedger:
             answers.continuations = []
         self.confirm(0, now)
 
-    def _add(self, calls: Sequence[int], values: Sequence[bytes], extra: int = 0) -> Answers:
+    def _add(self, calls: Sequence[int], values: Sequence[bytes]) -> Answers:
         if not self._unsent or self._unsent[-1].size > limits.BATCH_BYTES:
             self._serial += 1
             self._unsent.append(Answers(self._serial))
         answers = self._unsent[-1]
         answers.calls += calls
         answers.values += values
-        size = sum(map(len, values)) + _BYTES_PER_ANSWER * len(calls) + extra
+        size = sum(map(len, values)) + _BYTES_PER_ANSWER * len(calls)
         answers.size += size
         self._size += size
         if calls and max(calls) >= self.next_call:
             self.answered_early.update(call for call in calls if call >= self.next_call)
         return answers
+
+    def _add_detail(self, answers: Answers, call: int, detail: Detail) -> None:
+        answers.details[call] = detail
+        size = len(detail.message) + len(detail.stderr)
+        answers.size += size
+        answers.blob_bytes += detail.blob_bytes
+        self._size += size
+        self._blob_bytes += detail.blob_bytes

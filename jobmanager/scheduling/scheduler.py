@@ -111,8 +111,7 @@ class DefaultScheduler:
             self.cancel(f"its client has been gone for {CLIENT_GRACE:.0f} s", now)
         if self.stopping and not self._all_told_to_stop:
             self._stop_tasks(now)
-        wanted = self.vertex.unfinished if self._may_deploy() else 0
-        self.pool.declare(min(wanted, self.vertex.plan.throttle or wanted))
+        self._declare()
 
     def advance(self, now: Now) -> None:
         """Fills the slots, gives back those that are not needed, and ends the job when all is done."""
@@ -125,6 +124,7 @@ class DefaultScheduler:
             return
         done = not self.vertex.unfinished and (self.stopping or self.calls is None or self.calls.closed)
         self.pool.release_idle(0 if done else self.vertex.plan.idle_timeout, now)
+        self._declare()
         if done and not self.pool.slots:
             self._end(now)
 
@@ -144,6 +144,11 @@ class DefaultScheduler:
         if throttle and len(self.pool.slots) >= throttle:
             return Explanation("throttled", f"{waiting} tasks wait, since at most {throttle} may run at once")
         return Explanation("not-waiting", "its slots are granted, and its tasks are about to start")
+
+    def _declare(self) -> None:
+        # A task that is queued in a slot has no use for another until its node returns it.
+        wanted = self.vertex.waiting + self.pool.in_use if self._may_deploy() else 0
+        self.pool.declare(min(wanted, self.vertex.plan.throttle or wanted))
 
     def _may_deploy(self) -> bool:
         return not (self.stopping or self.pool.recovering or self.ledger.full)

@@ -24,12 +24,14 @@ class SlotPool:
         self.recovering = 0
         self.depth_limit = 1 if plan.vertex.no_requeue else limits.QUEUE_AHEAD
         self._job = job
+        self._runs_calls = plan.vertex.indexes is None
         self._context = context
         self._rm = context.rm
         self.application = self._rm.add_application(ApplicationId(f"job {job}"), plan.label.user)
         self._ask = self._rm.ask(
             self.application.id, plan.vertex.name, Shape(plan.vertex.resources, plan.vertex.require), 0
         )
+        self._pending = 0
         self._task_seconds: float | None = None
         self._idle_since: dict[Slot, float] = {}
         self._with_room: dict[Slot, None] = {}
@@ -38,6 +40,11 @@ class SlotPool:
     @property
     def has_idle(self) -> bool:
         return bool(self._idle_since)
+
+    @property
+    def in_use(self) -> int:
+        """Slots that could not take a waiting task, now or as soon as they are in the journal."""
+        return len(self.slots) - len(self._idle_since) - self._pending
 
     def declare(self, count: int) -> None:
         """Tells the core how many slots the job could use, those that it holds included."""
@@ -50,6 +57,7 @@ class SlotPool:
     def accept(self, allocation: Allocation, gateway: Gateway) -> None:
         """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
         slot = self._add(Slot(allocation.id, self._job, gateway, allocation, SlotState.PENDING))
+        self._pending += 1
         self._context.journal.write(SlotHeld(slot.id, self._job, 0, slot.node, charged=True))
 
         def journalled(now: Now) -> None:
@@ -83,6 +91,8 @@ class SlotPool:
         while self._at_boundary:
             slot, _ = self._at_boundary.popitem()
             if slot.state is SlotState.ACTIVE and slot.allocation:
+                if self._runs_calls and not slot.allocation.reused:
+                    self._rm.warmed_up(slot.allocation, now.steady)
                 self._rm.at_boundary(slot.allocation, now.steady)
                 self.refile(slot, now)
 
@@ -156,6 +166,7 @@ class SlotPool:
 
     def _leave(self, slot: Slot, state: SlotState) -> None:
         self.recovering -= slot.state is SlotState.RECOVERING
+        self._pending -= slot.state is SlotState.PENDING
         slot.transition(state)
 
     def _unidle(self, slot: Slot) -> None:

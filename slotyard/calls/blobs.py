@@ -17,10 +17,11 @@ _KEPT_COUNT: Final = 10_000
 class Blob:
     """It is needed for as long as something refers to it."""
 
-    __slots__ = ("__weakref__", "data", "name", "source")
+    __slots__ = ("__weakref__", "data", "name", "size", "source")
 
     def __init__(self, name: str, data: bytes) -> None:
         self.name = name
+        self.size = len(data)
         self.data = data
         """Empty once the cluster has it."""
         self.source: object = None

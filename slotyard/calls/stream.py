@@ -158,8 +158,10 @@ class CallStream:
                 elif broken := settle_detailed(future, value, details[number], self._fetch):
                     self._break(broken)
                     self.abandon()
-            except BaseException as error:  # A callback has exited, or the user has settled the future.
+            except BaseException as error:  # A callback has exited, say, or memory has run out.
                 _log.error("exception while settling %r", future, exc_info=error)
+                if future and not future.done():
+                    _fail(future, error)
         with table.lock:
             table.settling, exchange.received = False, response.serial
             exchange.unconfirmed_bytes += sum(map(len, values)) + 64 * len(values)

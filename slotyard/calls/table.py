@@ -5,6 +5,7 @@ from collections import Counter, deque
 from collections.abc import Iterable, Sequence
 
 from slotyard import limits
+from slotyard.calls.blobs import Blob
 from slotyard.calls.future import NO_CALLEE, CallFuture
 
 Call = CallFuture[object]
@@ -25,7 +26,10 @@ class CallTable:
         self.unanswered: dict[int, Call] = {}
         self._unsent: deque[Call] = deque()
         self._next_number = 0
-        self._in_flight = self._bytes_in_flight = 0
+        self._in_flight = self._bytes_in_flight = self._blob_bytes_in_flight = 0
+        self._blobs_in_flight: set[Blob] = set()
+        self._brought: dict[int, set[Blob]] = {}
+        """By call, the blobs that it was the first to need."""
 
     def add(self, future: Call) -> None:
         with self.lock:
@@ -67,6 +71,8 @@ class CallTable:
                         or self._bytes_in_flight > limits.CALL_BYTES_IN_FLIGHT
                     ):
                         break
+                    if future.callee is not callee and not self._admit_blobs(future):
+                        break
                     future.sent = True
                     future.weight = size + (0 if future.callee is callee else len(future.callee.message))
                     self._in_flight += 1
@@ -87,6 +93,8 @@ class CallTable:
                 if future and future.sent:
                     self._in_flight -= 1
                     self._bytes_in_flight -= future.weight
+                    if future.number in self._brought:
+                        self._release_blobs(future.number)
                 if future:
                     future.callee, future.arguments = NO_CALLEE, b""
             if self._unsent or (self.closing and not self.unanswered):
@@ -107,3 +115,18 @@ class CallTable:
         with self.lock:
             self.broken = self.broken or error
             return list(filter(None, self.pop(list(self.unanswered))))
+
+    def _admit_blobs(self, future: Call) -> bool:
+        """Keeps queued calls from filling the JobManager's disk. One with no new blob always passes."""
+        if new := set(future.callee.blobs) - self._blobs_in_flight:
+            if self._blob_bytes_in_flight > limits.BLOB_BYTES_IN_FLIGHT:
+                return False
+            self._brought[future.number] = new
+            self._blobs_in_flight |= new
+            self._blob_bytes_in_flight += sum(blob.size for blob in new)
+        return True
+
+    def _release_blobs(self, call: int) -> None:
+        brought = self._brought.pop(call)
+        self._blobs_in_flight -= brought
+        self._blob_bytes_in_flight -= sum(blob.size for blob in brought)

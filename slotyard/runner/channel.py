@@ -42,6 +42,7 @@ class Detail(msgspec.Struct, gc=False, omit_defaults=True):
     blob: str = ""
     logged: bool = False
     unstarted: bool = False
+    blob_bytes: int = 0
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):

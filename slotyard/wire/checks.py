@@ -61,8 +61,10 @@ def check_word(what: str, word: str) -> None:
 
 
 def check_resources(resources: pb.Resources) -> None:
-    if not math.isfinite(resources.cpus) or (resources.cpus and not 0.001 <= resources.cpus <= 1_000_000):
-        raise InvalidRequest(f"cpus: {resources.cpus} must be between 0.001 and 1,000,000")
+    if not math.isfinite(resources.cpus) or (
+        resources.cpus and not limits.LEAST_CPUS <= resources.cpus <= 1_000_000
+    ):
+        raise InvalidRequest(f"cpus: {resources.cpus} must be between {limits.LEAST_CPUS} and 1,000,000")
     if not 0 <= resources.memory <= limits.AMOUNT:
         raise InvalidRequest(f"memory: {resources.memory} is out of range")
     for name, amount in resources.named.items():

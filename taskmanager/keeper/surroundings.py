@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Final
 
 from slotyard.files import remove_tree
+from slotyard.runner.channel import wire_text
 from taskmanager.keeper.messages import Launch
 from taskmanager.keeper.output import Output
 from taskmanager.logs import LogWriter, log_path
@@ -23,7 +24,7 @@ def substitute(text: bytes, values: Mapping[bytes, bytes]) -> bytes:
 
 
 def shown(path: bytes) -> str:
-    return path.decode(errors="backslashreplace")
+    return wire_text(path.decode(errors="backslashreplace"), 500)
 
 
 class Surroundings:

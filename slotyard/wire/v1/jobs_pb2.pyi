@@ -77,6 +77,7 @@ class _TaskStateEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._Enum
     TASK_STATE_DEPLOYING: _TaskState.ValueType  # 3
     """Sent to a node, where it may be queued behind other tasks."""
     TASK_STATE_INITIALIZING: _TaskState.ValueType  # 4
+    """Restoring state, which commands and calls do not have."""
     TASK_STATE_RUNNING: _TaskState.ValueType  # 5
     TASK_STATE_CANCELING: _TaskState.ValueType  # 6
     TASK_STATE_FINISHED: _TaskState.ValueType  # 7
@@ -93,6 +94,7 @@ TASK_STATE_SCHEDULED: TaskState.ValueType  # 2
 TASK_STATE_DEPLOYING: TaskState.ValueType  # 3
 """Sent to a node, where it may be queued behind other tasks."""
 TASK_STATE_INITIALIZING: TaskState.ValueType  # 4
+"""Restoring state, which commands and calls do not have."""
 TASK_STATE_RUNNING: TaskState.ValueType  # 5
 TASK_STATE_CANCELING: TaskState.ValueType  # 6
 TASK_STATE_FINISHED: TaskState.ValueType  # 7
@@ -126,7 +128,7 @@ class Resources(google.protobuf.message.Message):
     MEMORY_FIELD_NUMBER: builtins.int
     NAMED_FIELD_NUMBER: builtins.int
     cpus: builtins.float
-    """CPUs, to a thousandth. In a request, 0 means 1."""
+    """CPUs, from 0.01, to a thousandth. In a request, 0 means 1."""
     memory: builtins.int
     """Bytes of memory."""
     @property
