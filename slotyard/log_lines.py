@@ -44,11 +44,15 @@ def logs_request(
 def read_logs(session: Session, request: pb.ReadLogsRequest, whole_lines: bool) -> Iterator[list[Piece]]:
     """Output as it arrives. With `whole_lines`, the start of a line is held back until its end has come."""
     held: dict[tuple[int, int, int], bytes] = {}
+    begun: set[tuple[int, int]] = set()
     for response in session.stream(session.jobs.ReadLogs, request, resumable=request.follow):
         request.resume_token = response.resume_token
         pieces = []
         for chunk in response.chunks:
             key = (chunk.index, chunk.attempt, chunk.stream)
+            if chunk.attempt and request.all_attempts and key[:2] not in begun:
+                begun.add(key[:2])
+                pieces.append(Piece(STDERR, b"[slotyard: task %d runs again, as attempt %d]\n" % key[:2]))
             if chunk.stream not in (STDOUT, STDERR):
                 for stream in (STDOUT, STDERR):
                     if rest := held.pop((chunk.index, chunk.attempt, stream), b""):

@@ -10,13 +10,13 @@ from typing import Final, TypeVar
 
 from slotyard import log_lines
 from slotyard.client import Client, session_of
-from slotyard.errors import JobFailed, SlotyardError
+from slotyard.errors import JobFailed, Refused, SlotyardError
 from slotyard.states import ENDED, JobState
 from slotyard.status import JobStatus, job_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli import wording
 from slotyard_cli.progress import Screen
-from slotyard_cli.terminal import complain
+from slotyard_cli.terminal import complain, outage_notice, say
 
 _EXPLAIN_AFTER_SECONDS: Final = 2
 _Result = TypeVar("_Result")
@@ -52,9 +52,8 @@ class Attached:
         self._count = sum(self._job.status().tasks.values())
         self._screen = Screen()
         self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True)
-        self._session.on_outage = lambda: self._screen.say(
-            "slotyard: lost the JobManager; waiting for it to come back"
-        )
+        self._missing_output: Refused | None = None
+        self._session.on_outage = outage_notice(self._screen.say)
 
     def see_through(self) -> int:
         """Returns the exit status."""
@@ -66,14 +65,14 @@ class Attached:
         finally:
             over.set()
             self._screen.close()
+        for node, directory in () if self._temporary else status.node_directories.items():
+            say(f"slotyard: job {status.id} ran in {directory} on {node}, where any files that it wrote stay")
+        if self._missing_output:
+            complain("error", str(self._missing_output))
         if status.state == JobState.FINISHED:
-            return 0
-        hint = (
-            f"\nto run them again: slotyard retry {status.id}"
-            if self._count > 1 and not self._temporary
-            else ""
-        )
-        complain("error", wording.ending(status, with_stderr=False) + ("" if interrupted else hint))
+            return 1 if self._missing_output else 0
+        hints = [] if interrupted or self._temporary or self._count == 1 else wording.next_steps(status)
+        complain("error", "\n".join([wording.ending(status, with_stderr=False), *hints]))
         return 130 if interrupted else self._exit_status()
 
     def _follow(self) -> tuple[JobStatus, bool]:
@@ -89,8 +88,11 @@ class Attached:
             return ending.result(), True
 
     def _copy_output_to_the_end(self) -> JobStatus:
-        for pieces in log_lines.read_logs(self._session, self._request, whole_lines=self._count > 1):
-            self._screen.write(pieces)
+        try:
+            for pieces in log_lines.read_logs(self._session, self._request, whole_lines=self._count > 1):
+                self._screen.write(pieces)
+        except Refused as error:
+            self._missing_output = error
         try:
             return self._job.wait()
         except JobFailed as failure:

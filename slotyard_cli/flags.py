@@ -1,5 +1,6 @@
 """Flags that many verbs share."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -7,6 +8,16 @@ from typing import Annotated
 import typer
 
 from slotyard.errors import InvalidRequest
+
+
+def _job_id(text: str) -> int:
+    # Stricter than `int`, which would read Slurm's 2_5 as job 25.
+    if task := re.fullmatch(r"([0-9]+)_([0-9]+)", text):
+        raise typer.BadParameter(f"{text} is not a job's id; for one task, write {task[1]} --task {task[2]}")
+    if not re.fullmatch(r"[0-9]{1,18}", text.strip()):
+        raise typer.BadParameter(f"{text!r} is not a job's id, which is a number such as 17")
+    return int(text)
+
 
 AccessFile = Annotated[
     Path | None,
@@ -22,8 +33,10 @@ Address = Annotated[
 ]
 Debug = Annotated[bool, typer.Option("--debug", help="Show a traceback with an error.")]
 Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
-JobId = Annotated[int, typer.Argument(metavar="ID", help="The job's id.", show_default=False)]
-JobIds = Annotated[list[int], typer.Argument(metavar="ID...", help="The jobs' ids.", show_default=False)]
+JobId = Annotated[int, typer.Argument(parser=_job_id, metavar="ID", help="The job's id.", show_default=False)]
+JobIds = Annotated[
+    list[int], typer.Argument(parser=_job_id, metavar="ID...", help="The jobs' ids.", show_default=False)
+]
 Task = Annotated[
     str | None, typer.Option("--task", metavar="INDEX", help="Only this task: an index, or VERTEX:INDEX.")
 ]

@@ -8,13 +8,13 @@ import typer
 from slotyard import log_lines
 from slotyard.client import Client, session_of
 from slotyard.durations import parse_duration
-from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout
+from slotyard.errors import InvalidRequest, JobFailed, NotFound, WaitTimeout
 from slotyard.log_lines import STDOUT, Piece
 from slotyard.states import ENDED, JobState
 from slotyard_cli import wording
 from slotyard_cli.flags import AccessFile, Address, Debug, JobId, JobIds, Json, Task
 from slotyard_cli.progress import Screen
-from slotyard_cli.terminal import complain, print_json_array, say
+from slotyard_cli.terminal import complain, outage_notice, print_json_array, say
 
 
 def wait(
@@ -34,9 +34,7 @@ def wait(
     deadline = None if timeout is None else time.monotonic() + parse_duration(timeout, "--timeout")
     ended = []
     with Client(access, address=address) as client:
-        session_of(client).on_outage = lambda: say(
-            "slotyard: lost the JobManager; waiting for it to come back"
-        )
+        session_of(client).on_outage = outage_notice(say)
         for job in [client.job(each) for each in jobs]:
             try:
                 ended.append(job.wait(None if deadline is None else deadline - time.monotonic()))
@@ -85,9 +83,17 @@ def cancel(
     """
     if task is not None and len(jobs) > 1:
         raise InvalidRequest("--task goes with one job")
+    unknown = 0
     with Client(access, address=address) as client:
-        for job in [client.job(each) for each in jobs]:
-            status = job.status()
-            job.cancel(task)
-            if status.state in ENDED:
-                say(f"job {job.id} had already ended: {wording.job_word(status)}")
+        for each in jobs:
+            try:
+                job = client.job(each)
+                status = job.status()
+                job.cancel(task)
+            except NotFound as error:
+                complain("error", str(error))
+                unknown += 1
+            else:
+                if status.state in ENDED:
+                    say(f"job {job.id} had already ended: {wording.job_word(status)}")
+    raise typer.Exit(1 if unknown else 0)

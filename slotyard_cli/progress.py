@@ -59,6 +59,8 @@ class Screen:
         if self._lock.acquire(timeout=1):
             try:
                 self._erase()
+                if self._mid_line and sys.stderr.isatty():
+                    _write_all(sys.stderr.fileno(), b"\n")
             finally:
                 self._lock.release()
 

@@ -36,7 +36,7 @@ def status(
     lines = [f"job {found.id}: {found.name}"]
     lines += [f"  {name:<10} " + value.replace("\n", "\n" + " " * 13) for name, value in details]
     if found.failures:
-        lines += ["", *wording.failure_report(found, with_stderr=True)]
+        lines += ["", *wording.failure_report(found, with_stderr=True), *wording.next_steps(found)]
     print(plain("\n".join(lines)))
 
 
@@ -134,7 +134,8 @@ def nodes(
         print_json_array(found)
         return
     print_table(
-        ["NAME", "STATE", "CPUS", "MEMORY", "RESOURCES", "LABELS", "ENFORCEMENT"], map(_node_row, found)
+        ["NAME", "STATE", "CPUS HELD", "MEMORY HELD", "RESOURCES", "LABELS", "ENFORCEMENT"],
+        map(_node_row, found),
     )
     for node in found:
         for warning in node.warnings:

@@ -1,4 +1,4 @@
-"""Notices `#SBATCH` lines in a script, which Slotyard does not read, and names the flags that do the same."""
+"""Notices `#SBATCH` lines and Slurm's variables in a script, and names what does the same here."""
 
 import os
 import re
@@ -34,32 +34,48 @@ _ADVICE: Final = {
     "--requeue": "no flag, since it is the default",
     "--signal": "--signal and --grace",
 }
+_VARIABLES: Final = {
+    "SLURM_ARRAY_JOB_ID": "SLOTYARD_JOB_ID",
+    "SLURM_ARRAY_TASK_COUNT": "SLOTYARD_TASK_COUNT",
+    "SLURM_ARRAY_TASK_ID": "SLOTYARD_TASK_INDEX",
+    "SLURM_CPUS_PER_TASK": "SLOTYARD_CPUS",
+    "SLURM_JOB_ID": "SLOTYARD_JOB_ID",
+    "SLURM_SUBMIT_DIR": "PWD",
+}
 
 
 def sbatch_warning(command: Sequence[str], directory: str) -> str | None:
     candidates = [command[0], *(command[1:3] if os.path.basename(command[0]) in _SHELLS else ())]
     for script in candidates:
-        if directives := _directives(os.path.join(directory, script)):
-            lines = [
+        text, lines = _start_of(os.path.join(directory, script)), []
+        if directives := _directives(text):
+            lines.append(
+                f"{script} has #SBATCH lines, which Slotyard does not read; give these flags instead"
+            )
+            lines += [
                 f"#SBATCH {' '.join(filter(None, pair))}  ->  {_translate(*pair)}" for pair in directives
             ]
-            return "\n".join(
-                [
-                    f"{script} has #SBATCH lines, which Slotyard does not read; give these flags instead",
-                    *lines,
-                ]
-            )
+        lines += [
+            f"{script} uses {name}, which is not set; use {instead}"
+            for name, instead in _VARIABLES.items()
+            if name in text and instead not in text
+        ]
+        if lines:
+            return "\n".join(lines)
     return None
 
 
-def _directives(path: str) -> list[tuple[str, str]]:
+def _start_of(path: str) -> str:
     try:
         if not os.path.isfile(path):
-            return []
+            return ""
         with open(path, "rb") as file:
-            text = file.read(1 << 16).decode("utf-8-sig", errors="replace")
+            return file.read(1 << 16).decode("utf-8-sig", errors="replace")
     except OSError:
-        return []
+        return ""
+
+
+def _directives(text: str) -> list[tuple[str, str]]:
     directives: list[tuple[str, str]] = []
     for line in text.splitlines():
         if match := re.match(r"#SBATCH\s+(.*)", line):

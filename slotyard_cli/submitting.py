@@ -1,6 +1,8 @@
 """The verbs that make jobs: run, submit and retry."""
 
 import os
+import re
+import shutil
 import sys
 from collections.abc import Callable
 from typing import Annotated
@@ -155,6 +157,12 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
                 f"{output} is in the scratch directory, which is removed when the task ends\n"
                 "to keep it, give --output an absolute path",
             )
+        if output and re.search("%[jAa]", output):
+            complain(
+                "warning", "--output takes {job} and {index}, and leaves Slurm's %j, %A and %a as they are"
+            )
+        if "/" not in command[0] and os.path.isfile(command[0]) and not shutil.which(command[0]):
+            complain("warning", f"{command[0]} is not on your PATH; to run that file, write ./{command[0]}")
         act(job, access, address)
 
     verb.__doc__ = act.__doc__

@@ -5,7 +5,8 @@ import json
 import os
 import re
 import sys
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Sequence
 from datetime import datetime
 from itertools import chain, islice
 from typing import Final
@@ -36,6 +37,19 @@ def coloured(word: str, on_terminal: bool) -> str:
 def say(text: str) -> None:
     """A remark for a person, on standard error, so that standard output holds only the answer."""
     print(plain(text), file=sys.stderr, flush=True)
+
+
+def outage_notice(tell: Callable[[str], None]) -> Callable[[], None]:
+    """Says that the JobManager is away, once however many calls find it so."""
+    last = float("-inf")
+
+    def notice() -> None:
+        nonlocal last
+        earlier, last = last, time.monotonic()
+        if last - earlier > 5:
+            tell("slotyard: lost the JobManager; waiting for it to come back")
+
+    return notice
 
 
 def complain(kind: str, text: str) -> None:

@@ -114,3 +114,13 @@ def ending(job: JobStatus, with_stderr: bool) -> str:
     if job.failures:  # The report gives the commonest cause itself.
         headline = re.sub(f"(, most often)?: {re.escape(job.failures[0].message)}", "", headline, count=1)
     return "\n".join([headline, *failure_report(job, with_stderr)])
+
+
+def next_steps(job: JobStatus) -> list[str]:
+    """What to do about a command's failed or cancelled tasks."""
+    steps = []
+    if job.command and job.failures:
+        steps.append(f"to see a task's output: slotyard logs {job.id} --task {job.failures[0].indexes[0]}")
+    if job.command and job.state in (JobState.FAILED, JobState.CANCELED):
+        steps.append(f"to run them again: slotyard retry {job.id}")
+    return steps

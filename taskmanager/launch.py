@@ -59,6 +59,7 @@ def make_launch(slot: int, vertex: pb.Vertex, granted: Resources, files: JobFile
         directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
         umask=surroundings.umask if surroundings.HasField("umask") else None,
         output=unescape(surroundings.output),
+        append_output=surroundings.append_output,
         signal=parse_signal(ending.signal or "TERM", "signal").value,
         grace=seconds_of(ending.grace) if ending.HasField("grace") else DEFAULT_GRACE,
         slot_directory=str(node.slots_directory / str(slot)),

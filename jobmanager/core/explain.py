@@ -1,5 +1,6 @@
 """Says, with numbers, why a shape has no allocation."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass
 from difflib import get_close_matches
@@ -54,11 +55,12 @@ def why_waiting(shape: Shape, nodes: Collection[Node]) -> Explanation:
         others = [held.ask.application.id for held in node.reservations if held.ask.shape != shape]
         if others and shape.resources.fits_in(node.free):
             return Explanation("reserved", f"the room on {node.id} is held for {others[0]}")
-    shortages = []
+    clauses = [f"a task needs {shape.resources}"]
     for name, amount in shape.resources.items():
         if short := [node.free[name] for node in able if node.free[name] < amount]:
-            shortages.append(
-                f"{len(short)} of {len(able)} suitable nodes lack {describe(name, amount)} "
-                f"(at most {describe(name, max(short))} free)"
-            )
-    return Explanation("no-room", "; ".join([f"a task needs {shape.resources}", *shortages]))
+            where = f"{len(short)} of the {len(able)} nodes that could run it" if able[1:] else able[0].id
+            clauses.append(f"at most {describe(name, max(short))} free on {where}")
+    holders = Counter(each.ask.application.id for node in able for each in node.allocations.values())
+    if holders:
+        clauses.append("held mostly by " + ", ".join(job for job, _ in holders.most_common(3)))
+    return Explanation("no-room", "; ".join(clauses))

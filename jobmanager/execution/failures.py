@@ -1,10 +1,14 @@
 """A job's failed tasks, grouped by cause."""
 
+import re
 from dataclasses import dataclass, field
 from typing import Final
 
+from slotyard.states import Reason
+
 _GROUPS: Final = 20
 _INDEXES: Final = 10
+_EXCEPTION: Final = re.compile(r"[\w.]{0,100}(?:Error|Exception|Interrupt)(?=:|$)")
 
 
 @dataclass(slots=True)
@@ -22,6 +26,9 @@ class Failures:
         self._groups: dict[tuple[str, str], FailureGroup] = {}
 
     def add(self, index: int, reason: str, message: str, node: str, stderr: str) -> None:
+        # Every uncaught Python exception exits with 1, so its type tells the causes apart.
+        if reason == Reason.EXIT_CODE and (raised := _EXCEPTION.match(stderr.rstrip().rpartition("\n")[2])):
+            message = f"{message} ({raised[0]})"
         if (reason, message) not in self._groups and len(self._groups) >= _GROUPS:
             message = "other causes"
         group = self._groups.setdefault((reason, message), FailureGroup(reason, message, node, stderr))

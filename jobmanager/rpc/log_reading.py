@@ -5,6 +5,7 @@ holds up nobody and costs one page.
 """
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,18 +15,20 @@ from typing import Final
 import msgspec
 
 from jobmanager.execution.plan import JobId, JobPlan
-from jobmanager.journal.reader import StoredLog
+from jobmanager.journal.reader import JournalReader, StoredLog
 from jobmanager.rpc.job_lookup import find_plan, find_subtask
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.runtime import Runtime
 from slotyard import limits
 from slotyard.attempt_id import attempt_number
-from slotyard.errors import InvalidRequest, NotFound
-from slotyard.states import TaskState
+from slotyard.errors import InvalidRequest, NotFound, Refused
+from slotyard.states import Reason, TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import taskmanagers_pb2 as nodes_pb
 
 _LOGS_PER_FETCH: Final = 256
+_OWED_KEPT: Final = 5000
+_NODE_RETURN_SECONDS: Final = 15
 _SHORTEST_POLL: Final = 0.02
 _LONGEST_POLL: Final = 0.5
 
@@ -52,6 +55,10 @@ class _Place(msgspec.Struct):
     """Every complete log up to this serial number has been sent."""
     tailing: bool = True
     positions: dict[str, int] = {}
+    owed: list[_Log] = []
+    """Logs whose node was away when their turn came."""
+    given_up: int = 0
+    """How many more of those there were than are remembered."""
 
 
 async def read_logs(
@@ -72,6 +79,8 @@ async def read_logs(
         place = _Place(await runtime.journal.read(lambda journal: journal.last_log_serial(request.id)))
     reader = _Reader(runtime, links, request, plan, place)
     async for response in reader.follow() if request.follow else reader.once():
+        yield response
+    async for response in reader.settle_debts():
         yield response
 
 
@@ -113,7 +122,7 @@ class _Reader:
             over, running = self._is_over(), self._running()
             await self._runtime.durable()
             stored = await self._stored_by_time()
-            logs = self._wanted(stored, running)
+            logs = self._owed_by_connected_nodes() + self._wanted(stored, running)
             if caught_up := len(stored) < _LOGS_PER_FETCH:
                 complete = {log.key for log in logs}
                 logs += sorted((log for log in running if log.key not in complete), key=lambda log: log.node)
@@ -129,6 +138,39 @@ class _Reader:
                 self._place.tailing = False
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._runtime.until(self._job, self._is_over), pause)
+
+    async def settle_debts(self) -> AsyncIterator[pb.ReadLogsResponse]:
+        """Output that is missing is an error. A follower first gives its nodes a little time to come back."""
+        place = self._place
+        place.owed = await self._runtime.journal.read(self._without_lost_attempts)
+        deadline = time.monotonic() + _NODE_RETURN_SECONDS
+        while self._request.follow and place.owed and time.monotonic() < deadline:
+            await asyncio.sleep(_LONGEST_POLL / 2)
+            async for response in self._send(self._owed_by_connected_nodes()):
+                yield response
+        if missing := len(place.owed) + place.given_up:
+            what = "task" if self._vertex.indexes else "runner"
+            indexes = ", ".join(str(self._vertex.index_of(log.subtask)) for log in place.owed[:10])
+            nodes = ", ".join(sorted({log.node for log in place.owed})[:10])
+            raise Refused(
+                f"the output of {missing:,} {what}{'s' * (missing > 1)} ({indexes}{', …' * (missing > 10)}) "
+                "is "
+                f"missing, because its node is not answering: {nodes}\n"
+                f"once that is back, read it with `slotyard logs {self._job}`"
+            )
+
+    def _without_lost_attempts(self, journal: JournalReader) -> list[_Log]:
+        """Nobody is owed the output of an attempt that went down with its node, or has been replaced."""
+        owed = []
+        for log in self._place.owed:
+            latest = journal.latest_attempts(self._job, range(log.subtask, log.subtask + 1)).get(log.subtask)
+            is_void = latest is not None and (latest.number > log.number or latest.reason == Reason.NODE_LOST)
+            if not is_void or self._request.HasField("attempt"):
+                owed.append(log)
+        return owed
+
+    def _owed_by_connected_nodes(self) -> list[_Log]:
+        return [log for log in self._place.owed if self._links.is_connected(log.node)]
 
     async def _stored_by_task(self, subtasks: range) -> list[StoredLog]:
         return await self._runtime.journal.read(
@@ -203,9 +245,16 @@ class _Reader:
             # A log that grows faster than it is read is left at the end that it had when first seen.
             ends: dict[str, int] = {}
             while left:
-                parts = await self._links.fetch_logs(node, self._fetch(left[:_LOGS_PER_FETCH]))
+                # A follower does not let one node hold up the output of the others.
+                away = self._request.follow and not self._links.is_connected(node)
+                parts = (
+                    () if away else await self._links.fetch_logs(node, self._fetch(left[:_LOGS_PER_FETCH]))
+                )
+                if not parts:
+                    self._owe(left)
+                    break
                 response, count = pb.ReadLogsResponse(), 0
-                for log, part in zip(left, parts or self._unreachable(node, left), strict=False):
+                for log, part in zip(left, parts, strict=False):
                     at_end = part.position >= ends.setdefault(log.key, part.end)
                     self._take(log, part, at_end, response)
                     count += at_end
@@ -223,25 +272,24 @@ class _Reader:
         ]
         return nodes_pb.FetchLogs(job=self._job, logs=cursors, tail=tail)
 
-    def _unreachable(self, node: str, logs: Sequence[_Log]) -> list[nodes_pb.LogPart]:
-        notice = pb.LogChunk(
-            stream=pb.LogChunk.STREAM_NOTICE,
-            data=f"the log is on node {node}, which is not answering".encode(),
-        )
-        # A follower tries a running task's log again in its next round.
-        return [
-            nodes_pb.LogPart(
-                chunks=[] if self._request.follow and log.serial is None else [notice],
-                position=self._place.positions.get(log.key, 0),
-            )
-            for log in logs[:_LOGS_PER_FETCH]
+    def _owe(self, logs: Sequence[_Log]) -> None:
+        place, owed = self._place, set(self._place.owed)
+        # A follower tries a running task's log again in its next round anyway.
+        new = [
+            log for log in logs if log not in owed and (log.serial is not None or not self._request.follow)
         ]
+        room = _OWED_KEPT - len(place.owed)
+        place.owed += new[:room]
+        place.given_up += len(new[room:])
+        place.done = max([place.done, *(log.serial or 0 for log in logs)])
 
     def _take(self, log: _Log, part: nodes_pb.LogPart, at_end: bool, response: pb.ReadLogsResponse) -> None:
         chunks = list(part.chunks)
         if at_end and (log.serial is not None or not self._request.follow):
             self._place.positions.pop(log.key, None)
-            self._place.done = log.serial or self._place.done
+            self._place.done = max(self._place.done, log.serial or 0)
+            if log in self._place.owed:
+                self._place.owed.remove(log)
             chunks.append(pb.LogChunk(last=True))
         elif part.position:
             self._place.positions[log.key] = part.position

@@ -44,6 +44,9 @@ class NodeLinks:
     def is_open(self, link: Link) -> bool:
         return self._links.get(link.gateway.instance.name) is link
 
+    def is_connected(self, node: str) -> bool:
+        return node in self._links
+
     def close(self, link: Link) -> None:
         if self.is_open(link):
             del self._links[link.gateway.instance.name], self._runtime.node_wakers[link.gateway]

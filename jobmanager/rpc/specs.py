@@ -72,6 +72,7 @@ def spec_for_retry(stored: bytes, finished: Sequence[int], request: pb.RetryJobR
             task_count=vertex.array.task_count or len(indexes),
         )
         vertex.array.CopyFrom(array)
+    vertex.surroundings.append_output = True
     if request.HasField("memory"):
         vertex.resources.memory = request.memory
     if request.HasField("time_limit"):

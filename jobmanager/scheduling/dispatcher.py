@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 
-from jobmanager.core.objects import ApplicationId, Shape
+from jobmanager.core.objects import ApplicationId, Node, Shape
 from jobmanager.core.rmproxy import Allocated, RMProxy
 from jobmanager.execution.graph import JobListener
 from jobmanager.execution.plan import JobId, JobPlan
@@ -105,7 +105,12 @@ class Dispatcher:
                 self._bury(now)
 
     def why_impossible(self, plan: JobPlan) -> str | None:
-        return self.context.rm.why_impossible(Shape(plan.vertex.resources, plan.vertex.require))
+        shape = Shape(plan.vertex.resources, plan.vertex.require)
+        cause = self.context.rm.why_impossible(shape)
+        for name, dead in self.instances.dead_hosts.items() if cause else ():
+            if Node(name, dead.registration.capacity, dead.registration.labels).could_run(shape):
+                return f"{cause}; {name} could run it, but is down"
+        return cause
 
     def submit(self, plan: JobPlan, key: str, spec: bytes, now: Now) -> JobId:
         self.last_job += 1

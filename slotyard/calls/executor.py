@@ -52,6 +52,8 @@ class Executor(futures.Executor):
         idle_timeout: Duration = 2,
         **options: Unpack[Options],
     ) -> None:
+        if isinstance(max_workers, str):
+            raise TypeError("max_workers must be a number; to choose a cluster, pass client=Client(...)")
         if max_workers is not None and max_workers <= 0:
             raise ValueError("max_workers must be greater than 0")
         if initializer is not None and not callable(initializer):

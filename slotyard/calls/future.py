@@ -4,7 +4,7 @@ import _thread
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from slotyard.calls.packing import Callee
 
@@ -52,6 +52,9 @@ class CallFuture(Future[_T]):
         if not self.running() and not self.done():
             self._withdraw([self])
         return self.cancelled()
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a future cannot be sent to a call; send its result()")
 
     def withdraws_through(self, withdraw: object) -> bool:
         return self._withdraw == withdraw

@@ -40,6 +40,8 @@ def find_access(path: str | os.PathLike[str] | None = None, address: str | None 
     named = path or os.environ.get("SLOTYARD_ACCESS")
     address = address or os.environ.get("SLOTYARD_ADDRESS")
     file = Path(named).expanduser() if named else home() / "access.json"
+    if path and not file.exists() and _ADDRESS.fullmatch(os.fspath(path).removeprefix("tcp://")):
+        raise InvalidRequest(f"{path} is an address, not an access file\ngive it as --address, or address=")
     if not file.exists():
         # Whoever names a file or an address means a real cluster, and must not get a temporary one.
         error = ClusterUnavailable if named or address else NoAccessFile

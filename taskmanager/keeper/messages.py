@@ -28,6 +28,7 @@ class Launch(msgspec.Struct, tag=True):
     """Empty: the scratch directory."""
     umask: int | None
     output: bytes
+    append_output: bool
     signal: int
     grace: float
     slot_directory: str

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Final
 
 from slotyard.files import remove_tree
@@ -65,9 +66,11 @@ class Surroundings:
                 name in launch.output for name in values
             )
             # A retry adds to what the earlier attempt wrote, and tasks that share a file all add to it.
-            fresh = os.O_TRUNC if alone and (number == 0 or b"{attempt}" in launch.output) else 0
+            first = not launch.append_output and (number == 0 or b"{attempt}" in launch.output)
+            fresh = os.O_TRUNC if alone and first else 0
             try:
-                os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
+                with suppress(FileExistsError):  # Opening the file then says that it is not a directory.
+                    os.makedirs(os.path.dirname(path) or b".", exist_ok=True)
                 copy = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND | os.O_NONBLOCK | fresh, 0o666)
             except OSError as error:
                 raise LaunchFailed(

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import pytest
 
@@ -182,3 +183,21 @@ def test_old_jobs_leave_the_history_with_their_logs_but_keep_their_keys(cluster)
         jobs[0].status()
     assert jobs[3].logs() == "hello\n"
     assert client.submit(Command(["echo", "hello"], key="key0")).id == jobs[0].id
+
+
+def test_cancelling_a_task_that_finished_during_the_outage_keeps_its_result(cluster, gates):
+    job = cluster.start().client().submit(gates.command(1))
+    ((_, pid, _),) = gates.started(1)
+    cluster.jobmanager.kill()
+    gates.end()
+    until(lambda: not is_alive(pid))
+    node = cluster.taskmanagers["node1"]
+    node.signal(signal.SIGSTOP)
+    cluster.jobmanager.start()
+    cluster.await_nodes()
+
+    with ThreadPoolExecutor() as threads:
+        cancel = threads.submit(cluster.client().job(job.id).cancel, 0)
+        assert not wait([cancel], timeout=0.5).done
+        node.signal(signal.SIGCONT)
+    assert job.wait(30).tasks == {"FINISHED": 1}

@@ -133,3 +133,32 @@ def test_paused_jobmanager_declares_nobody_dead(cluster, gates):
     assert gates.indexes() == [0, 1, 7]
     assert cluster.jobmanager.events("node_lost") == []
     cluster.assert_settled()
+
+
+def test_output_on_a_node_that_is_down_is_an_error_and_a_follower_gets_it_when_the_node_is_back(cluster):
+    client = cluster.start().client()
+    job = client.submit(Command(["echo", "line {index}"], array=range(3)))
+    job.wait(30)
+    cluster.taskmanagers["node1"].stop()
+
+    done = cluster.cli("logs", job.id, status=1)
+    assert "the output of 3 tasks (0, 1, 2) is missing" in done.stderr
+    follower = cluster.spawn_cli("logs", job.id, "--follow")
+    cluster.start_taskmanager("node2", "--slots", "1")
+    assert "node1 could run it, but is down" in cluster.cli("submit", "--cpus", "2", "true", status=1).stderr
+    cluster.taskmanagers["node1"].start()
+    assert sorted(follower.communicate(timeout=60)[0].splitlines()) == [b"line 0", b"line 1", b"line 2"]
+    assert follower.returncode == 0
+
+
+def test_run_marks_a_task_that_starts_again_and_owes_nothing_for_the_lost_attempt(cluster):
+    cluster.start(slots=1)
+    runner = cluster.spawn_cli(
+        "run", "sh", "-c", "echo $SLOTYARD_NODE; [ $SLOTYARD_ATTEMPT = 1 ] || sleep 600"
+    )
+    assert runner.stdout.readline() == b"node1\n"
+    cluster.start_taskmanager("node2")
+    cluster.taskmanagers["node1"].stop()
+    output, errors = runner.communicate(timeout=60)
+    assert (output, runner.returncode) == (b"node2\n", 0)
+    assert b"task 0 runs again, as attempt 1" in errors

@@ -459,6 +459,7 @@ class Surroundings(google.protobuf.message.Message):
     ENV_FIELD_NUMBER: builtins.int
     UMASK_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
+    APPEND_OUTPUT_FIELD_NUMBER: builtins.int
     directory: builtins.str
     """An absolute path on the node. Empty, with no upload: an empty scratch directory."""
     upload: builtins.str
@@ -469,6 +470,8 @@ class Surroundings(google.protobuf.message.Message):
     """Unset: the node's."""
     output: builtins.str
     """A file that also gets the task's output. `{index}`, `{entry}`, `{attempt}` and `{job}` are replaced."""
+    append_output: builtins.bool
+    """Add to that file, even at a task's first attempt. RetryJob sets it."""
     @property
     def inherited_env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """The environment to start from. Empty: the node's."""
@@ -487,9 +490,10 @@ class Surroundings(google.protobuf.message.Message):
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         umask: builtins.int | None = ...,
         output: builtins.str = ...,
+        append_output: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_umask", b"_umask", "umask", b"umask"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "clean_env", b"clean_env", "directory", b"directory", "env", b"env", "inherited_env", b"inherited_env", "output", b"output", "umask", b"umask", "upload", b"upload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_umask", b"_umask", "append_output", b"append_output", "clean_env", b"clean_env", "directory", b"directory", "env", b"env", "inherited_env", b"inherited_env", "output", b"output", "umask", b"umask", "upload", b"upload"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_umask", b"_umask"]) -> typing.Literal["umask"] | None: ...
 
 global___Surroundings = Surroundings

@@ -160,7 +160,8 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def ReadLogs(self, request, context):
-        """Streams what tasks wrote to standard output and standard error.
+        """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
+        is not answering, the stream ends with FAILED_PRECONDITION after the rest.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

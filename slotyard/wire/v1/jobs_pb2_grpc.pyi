@@ -92,7 +92,9 @@ class JobsStub:
         slotyard.wire.v1.jobs_pb2.ReadLogsRequest,
         slotyard.wire.v1.jobs_pb2.ReadLogsResponse,
     ]
-    """Streams what tasks wrote to standard output and standard error."""
+    """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
+    is not answering, the stream ends with FAILED_PRECONDITION after the rest.
+    """
 
     ListNodes: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ListNodesRequest,
@@ -161,7 +163,9 @@ class JobsAsyncStub:
         slotyard.wire.v1.jobs_pb2.ReadLogsRequest,
         slotyard.wire.v1.jobs_pb2.ReadLogsResponse,
     ]
-    """Streams what tasks wrote to standard output and standard error."""
+    """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
+    is not answering, the stream ends with FAILED_PRECONDITION after the rest.
+    """
 
     ListNodes: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ListNodesRequest,
@@ -250,7 +254,9 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: slotyard.wire.v1.jobs_pb2.ReadLogsRequest,
         context: _ServicerContext,
     ) -> typing.Union[collections.abc.Iterator[slotyard.wire.v1.jobs_pb2.ReadLogsResponse], collections.abc.AsyncIterator[slotyard.wire.v1.jobs_pb2.ReadLogsResponse]]:
-        """Streams what tasks wrote to standard output and standard error."""
+        """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
+        is not answering, the stream ends with FAILED_PRECONDITION after the rest.
+        """
 
     @abc.abstractmethod
     def ListNodes(

@@ -89,3 +89,14 @@ def test_subtask_set_behaves_as_a_sorted_set(size, without, operations):
             assert (number in subtasks) == subtasks.discard(number) == (number in model)
             model = [each for each in model if each != number]
         assert (list(subtasks), len(subtasks)) == (model, len(model))
+
+
+def test_python_programs_that_exit_alike_are_grouped_by_their_exception():
+    failures = Failures()
+    for index, last in enumerate(["ValueError: 1", "a.b.MissingError", "ValueError: 2", "cat: no such file"]):
+        failures.add(index, "exit-code", "exit code 1", "n", f"Traceback\n{last}\n")
+    assert [(group.message, group.indexes) for group in failures.groups()] == [
+        ("exit code 1 (ValueError)", [0, 2]),
+        ("exit code 1 (a.b.MissingError)", [1]),
+        ("exit code 1", [3]),
+    ]

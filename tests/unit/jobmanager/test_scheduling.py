@@ -228,3 +228,45 @@ def test_executor_gives_back_idle_slots_and_ends_when_its_client_has_gone(make_w
     assert world.now.steady > CLIENT_GRACE
     assert job.graph.state == "CANCELED"
     assert not world.nodes["a"].kept
+
+
+def test_no_slot_is_asked_for_tasks_that_are_queued_on_a_silent_node(make_world):
+    world = make_world(a=1)
+    vertex = world.dispatcher.jobs[world.submit(plan(20))].vertex
+    world.run_until(lambda: not vertex.waiting, seconds=0.001)
+    assert vertex.unfinished > 1
+    world.add_node("b", 4)
+    world.settle()
+    assert world.reader._db.execute("SELECT last_allocation FROM cluster").fetchone() == (1,)
+
+
+def test_executors_that_are_slow_to_start_get_turns_long_enough_to_be_worth_it(make_world):
+    world = make_world(a=1)
+    jobs = [world.dispatcher.jobs[world.submit(plan(None, idle_timeout=2))] for _ in range(2)]
+    for job in jobs:
+        job.calls.attach()
+        job.calls.add([(number, b"", b"f") for number in range(100)], world.now)
+        job.wake()
+    runners = set()
+    while any(job.vertex.unfinished for job in jobs):
+        world.settle()
+        fresh = world.nodes["a"].slots.keys() - runners
+        runners |= fresh
+        world.work(3 if fresh else 0.05)
+    assert len(runners) <= 3
+
+
+def test_results_that_wait_as_blobs_count_against_the_buffer(make_world):
+    world = make_world(a=1)
+    job = world.dispatcher.jobs[world.submit(plan(None, idle_timeout=60))]
+    job.calls.attach()
+    job.calls.add([(number, b"", b"f") for number in range(100)], world.now)
+    for _ in range(20):
+        world.work(1, Detail(blob="b", blob_bytes=limits.GIB // 4))
+    assert job.summary().tasks == {"FINISHED": 5, "SCHEDULED": 95}
+    assert job.explain().reason == "throttled"
+
+    job.calls.ledger.confirm(job.calls.ledger.take().serial, world.now)
+    job.wake()
+    world.settle()
+    assert world.running(job.graph.id) == [5]

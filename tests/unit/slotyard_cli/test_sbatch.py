@@ -64,3 +64,9 @@ def test_only_a_script_that_is_run_and_has_directives_gets_a_warning():
     assert advice("#SBATCH -c 2", ["/bin/bash", "-e", "job.sh"]) == ["--cpus 2"]
     assert advice("#SBATCH -c 2", ["cat", "job.sh"]) is None
     assert advice("##SBATCH -c 2\n# SBATCH -c 2") is None
+
+
+def test_slurm_variable_gets_its_counterpart_unless_the_script_has_that_too(tmp_path):
+    (tmp_path / "job.sh").write_text('echo "$SLURM_ARRAY_TASK_ID"')
+    assert sbatch_warning(["./job.sh"], tmp_path).endswith("is not set; use SLOTYARD_TASK_INDEX")
+    assert advice('echo "${SLURM_ARRAY_TASK_ID:-$SLOTYARD_TASK_INDEX}"') is None
