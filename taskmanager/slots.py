@@ -14,9 +14,9 @@ from taskmanager.job_files import JobFiles
 from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts, make_launch
 from taskmanager.log_pages import read_page
-from taskmanager.outbox import Outbox, attempts_message
+from taskmanager.outbox import Outbox
 from taskmanager.slot import Slot
-from taskmanager.slot_table import AttemptKey, Callee, Deployment
+from taskmanager.slot_table import Callee, Deployment
 from taskmanager.uplink import Uplink
 
 
@@ -33,8 +33,8 @@ class Slots:
         self._emptied = asyncio.Event()
         self._duties: set[asyncio.Task[None]] = set()
         self._failure: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._declined: dict[int, list[AttemptKey]] | None = None
-        """Set while the node is leaving: the tasks that it has been sent since."""
+        self._declined: set[int] | None = None
+        """Set while the node is leaving: the slots that it has been given since."""
 
     @property
     def allocations(self) -> list[int]:
@@ -76,12 +76,10 @@ class Slots:
 
     async def leave(self, grace: float) -> None:
         """Stops the tasks, takes no more, and tells the JobManager."""
-        self._declined = {}
+        self._declined = set()
         with suppress(TimeoutError):
             await asyncio.wait_for(self._release_all(at_once=False), grace)
         await self._release_all(at_once=True)
-        for allocation, attempts in self._declined.items():
-            self.outbox.put(pb.ReportItem(returned=attempts_message(allocation, attempts)))
         self.outbox.put(pb.ReportItem(leaving=True))
 
     async def close(self) -> None:
@@ -92,14 +90,14 @@ class Slots:
     def _submit(self, submit: pb.SubmitTasks) -> None:
         subtasks, attempts = submit.subtasks[:], submit.attempts[:]
         slot = self._slots.get(submit.allocation)
-        if self._declined is not None and (submit.HasField("slot") or submit.allocation in self._declined):
-            # Returned now, they would only be sent here again.
-            self._declined.setdefault(submit.allocation, []).extend(zip(subtasks, attempts, strict=True))
+        if self._declined is not None and submit.HasField("slot"):
+            # Returned now, its tasks would only be sent here again. They go back when the node has left.
+            self._declined.add(submit.allocation)
             return
         if slot is None and submit.HasField("slot"):
             slot = self._open(submit.allocation, submit.slot)
         if slot is None:
-            return  # It has been freed, and the report of that, which is on its way, returns these tasks.
+            return  # It has been freed or declined, and the report of that returns these tasks.
         callees = [
             Callee(each.code, each.blobs[:]) for each in map(calls_pb2.Callee.FromString, submit.callees)
         ]

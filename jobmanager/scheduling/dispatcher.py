@@ -101,6 +101,9 @@ class Dispatcher:
             case Heartbeat():
                 self._check_slot_report(gateway, event, now)
             case Leaving():
+                # It has reported every task that it started, so those still assigned to it lose nothing.
+                for slot in list(slots.values()):
+                    self.jobs[slot.job].slot_gone(slot, None, now)
                 self.instances.declare_dead(gateway.instance, "its TaskManager was stopped")
                 self._bury(now)
 

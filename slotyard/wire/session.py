@@ -69,7 +69,7 @@ class Session:
         self.closed = False
         self.on_outage: Callable[[], None] = lambda: None
         self.tied_jobs: set[int] = set()
-        """The jobs of Executors that have not shut down. They end with this session."""
+        """The jobs of Executors that have not shut down. They end when this is closed."""
         self._channels = [channels.open_channel(access)]
         self._jobs = jobs_pb2_grpc.JobsStub(self._channels[0])
 

@@ -97,7 +97,7 @@ def test_up_and_down_keep_jobs_and_leave_no_process(machine, tmp_path):
         assert "already up" in machine.cli("up").stderr
         assert [node["slots"] for node in machine.json("nodes")] == [3, 3]
         with Client(access) as client:
-            job = client.submit(Command('test "$SLOTYARD_ATTEMPT" = 1 || sleep 100', scratch=True))
+            job = client.submit(Command('test "$SLOTYARD_ATTEMPT" != 0 || sleep 100', scratch=True))
             until(lambda: job.status().tasks == {"RUNNING": 1})
         kept = access.read_text()
 

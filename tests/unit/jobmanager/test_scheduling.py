@@ -270,3 +270,17 @@ def test_results_that_wait_as_blobs_count_against_the_buffer(make_world):
     job.wake()
     world.settle()
     assert world.running(job.graph.id) == [5]
+
+
+def test_task_on_its_way_to_a_node_that_leaves_is_not_lost(make_world):
+    world = make_world(a=1)
+    node, job = world.nodes["a"], world.submit(plan(no_requeue=True))
+    while not node.gateway.outbox:
+        world.commit()
+        world.step()
+    node.outbound.append(events.Leaving())
+    node.send()
+
+    world.add_node("b", 1)
+    world.run_until(ended(world, job))
+    assert world.summary(job).state == "FINISHED"
