@@ -130,8 +130,7 @@ class Runtime:
             for changed in self._watchers.get(job, ()):
                 changed.set()
         while self.dispatcher.to_flush:
-            if waker := self.node_wakers.get(self.dispatcher.to_flush.popitem()[0]):
-                waker.set()
+            self._wake_node(self.dispatcher.to_flush.popitem()[0])
         if self.dispatcher.journal:
             self._commit_wanted.set()
 
@@ -142,9 +141,12 @@ class Runtime:
     def _on_instance(self, instance: Instance) -> None:
         if instance.state is InstanceState.DEAD:
             log.warning("node_lost", node=instance.name, cause=instance.cause_of_death)
-        if (gateway := self.dispatcher.gateways.get(instance.name)) in self.node_wakers:
-            assert gateway
-            self.node_wakers[gateway].set()
+        if gateway := self.dispatcher.gateways.get(instance.name):
+            self._wake_node(gateway)
+
+    def _wake_node(self, gateway: Gateway) -> None:
+        if waker := self.node_wakers.get(gateway):
+            waker.set()
 
     def _on_job(self, job: JobId, state: JobState, at: float) -> None:
         if state in ENDED:

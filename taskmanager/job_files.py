@@ -25,7 +25,7 @@ class JobFiles:
         self.blobs = cache / "blobs"
         self.results = cache / "results"
         self.slots = 0
-        self.pins: Counter[str] = Counter()
+        self._pins: Counter[str] = Counter()
         self._cache = cache
         self._uplink = uplink
         self._sizes: dict[str, int] = {}
@@ -38,6 +38,16 @@ class JobFiles:
                 return False
             self._sizes[name] = self._sizes.pop(name)
         return True
+
+    def pin(self, names: Collection[str]) -> None:
+        """Keeps these blobs in the cache until each has been unpinned as often."""
+        self._pins.update(names)
+
+    def unpin(self, names: Collection[str]) -> None:
+        for name in names:
+            self._pins[name] -= 1
+            if not self._pins[name]:
+                del self._pins[name]
 
     async def fetch(self, name: str) -> None:
         if name not in self._sizes:
@@ -79,7 +89,7 @@ class JobFiles:
         self._sizes[name] = (self.blobs / name).stat().st_size
         self._cached_bytes += self._sizes[name]
         for old in list(self._sizes) if self._cached_bytes > CACHE_BYTES else ():
-            if self._cached_bytes > CACHE_BYTES and not self.pins[old]:
+            if self._cached_bytes > CACHE_BYTES and not self._pins[old]:
                 self._cached_bytes -= self._sizes.pop(old)
                 (self.blobs / old).unlink()
 

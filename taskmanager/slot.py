@@ -83,7 +83,7 @@ class Slot:
                 self._stop(running, Reason.CANCELED, "cancelled")
         for key in self._sending:
             if key[0] in subtasks:
-                self._outbox.put(pb.ReportItem(running=attempts_message(self.id, [key], self._moved_at)))
+                self._report_running(key)
 
     def release(self, at_once: bool = False) -> None:
         """Ends the slot's processes, with the job's signal and grace unless `at_once`."""
@@ -98,9 +98,7 @@ class Slot:
 
     def repeat_running(self) -> None:
         if self._running:
-            self._outbox.put(
-                pb.ReportItem(running=attempts_message(self.id, [self._running[1:]], self._moved_at))
-            )
+            self._report_running(self._running[1:])
 
     async def run(self) -> None:
         try:
@@ -163,14 +161,14 @@ class Slot:
             if self.files.has(names):
                 await self._attended()
                 continue
-            self.files.pins.update(names)
+            self.files.pin(names)
             try:
                 # One at a time, since the calls that need the others may be taken back meanwhile.
                 head = self._tasks.staged[0]
-                first = [*head.callees[head.tasks[0][3]].blobs, *names]
+                first = [*head.blobs_of(head.tasks[0]), *names]
                 await self._fetch(next(name for name in first if not self.files.has([name])))
             finally:
-                self._unpin(names)
+                self.files.unpin(names)
 
     async def _fetch(self, name: str) -> None:
         try:
@@ -196,18 +194,12 @@ class Slot:
                 self._moved_at = monotonic()
             deployment, tickets = tasks.hand_over()
             if names:
-                self.files.pins.update(names)
+                self.files.pin(names)
                 self._pinned.append((tickets[-1], names))
             worker.send(
                 Batch(tickets.start, deployment.tasks, [callee.code for callee in deployment.callees])
             )
             worker.issue(tickets)
-
-    def _unpin(self, names: Collection[str]) -> None:
-        for name in names:
-            self.files.pins[name] -= 1
-            if not self.files.pins[name]:
-                del self.files.pins[name]
 
     def _on_outcomes(self, outcomes: list[Outcome]) -> None:
         done = self._tasks.complete([outcome.ticket for outcome in outcomes])
@@ -226,7 +218,7 @@ class Slot:
             elif self._stopping and self._worker:
                 self._worker.dismiss()
         while self._pinned and not (self._tasks.queued and self._tasks.queued[0][0] <= self._pinned[0][0]):
-            self._unpin(self._pinned.popleft()[1])
+            self.files.unpin(self._pinned.popleft()[1])
         self._watch_for_stall()
         # A report costs the daemons 0.6 ms, which is as much as a short command or forty short calls.
         backlog = len(self._tasks.queued) * (outcomes[-1].ended - outcomes[-1].started + _OVERHEAD_SECONDS)
@@ -258,7 +250,7 @@ class Slot:
         self._outbox.put_outcomes(self.files.job, self.id, True, [task], [outcome])
 
     def _fail_staged(self, needs: Callable[[Collection[str]], bool], message: str) -> None:
-        failed = self._tasks.unstage(lambda task, of: needs(of.callees[task[3]].blobs if of.callees else ()))
+        failed = self._tasks.unstage(lambda task, of: needs(of.blobs_of(task)))
         self._fail(failed, Detail(Reason.LAUNCH_FAILED, message, unstarted=True))
 
     def _fail(self, attempts: Sequence[AttemptKey], detail: Detail) -> None:
@@ -282,7 +274,7 @@ class Slot:
         else:
             self._fail(revocation.returned, endings.failed_start(goodbye, self._launch.node))
         while self._pinned:
-            self._unpin(self._pinned.popleft()[1])
+            self.files.unpin(self._pinned.popleft()[1])
         self._head_ended()
         self._stopping = None
 
@@ -293,6 +285,9 @@ class Slot:
             self._worker.issue(revocation.reissue)
         self._return(revocation.returned)
         return revocation.running
+
+    def _report_running(self, attempt: AttemptKey) -> None:
+        self._outbox.put(pb.ReportItem(running=attempts_message(self.id, [attempt], self._moved_at)))
 
     def _return(self, attempts: Sequence[AttemptKey]) -> None:
         if attempts:

@@ -44,6 +44,9 @@ class Deployment:
     tasks: list[Task]
     callees: Sequence[Callee] = ()
 
+    def blobs_of(self, task: Task) -> Sequence[str]:
+        return self.callees[task[3]].blobs if self.callees else ()
+
     @property
     def blobs(self) -> set[str]:
         """What its remaining tasks need."""

@@ -102,8 +102,7 @@ class Dispatcher:
                 self._check_slot_report(gateway, event, now)
             case Leaving():
                 # It has reported every task that it started, so those still assigned to it lose nothing.
-                for slot in list(slots.values()):
-                    self.jobs[slot.job].slot_gone(slot, None, now)
+                self._vacate(gateway.instance, None, now)
                 self.instances.declare_dead(gateway.instance, "its TaskManager was stopped")
                 self._bury(now)
 
@@ -193,11 +192,14 @@ class Dispatcher:
     def _bury(self, now: Now) -> None:
         while self._dead:
             instance = self._dead.pop()
-            for slot in list(self.context.slots_by_node[instance.name].values()):
-                self.jobs[slot.job].slot_gone(slot, instance.cause_of_death, now)
+            self._vacate(instance, instance.cause_of_death, now)
             del self.gateways[instance.name], self.context.slots_by_node[instance.name]
             self.context.rm.remove_node(instance.name)
             self.journal.write(NodeLost(instance.name))
+
+    def _vacate(self, instance: Instance, lost_because: str | None, now: Now) -> None:
+        for slot in list(self.context.slots_by_node[instance.name].values()):
+            self.jobs[slot.job].slot_gone(slot, lost_because, now)
 
     def _acknowledge_repeat(self, gateway: Gateway, outcomes: Outcomes) -> None:
         """Outcomes of a slot that is already free were taken before, but may not be safe yet."""

@@ -18,7 +18,7 @@ _ESCAPE: Final = re.compile(rb"\0([89a-fA-F][0-9a-fA-F])")
 def escape(text: str) -> str:
     """Text from the operating system, as valid UTF-8. It cannot hold NUL, so NUL marks other bytes."""
     if "\0" in text:
-        raise InvalidRequest(f"{text[:60]!r} holds a NUL character, which no argument, path or variable can")
+        raise _holds_nul(text)
     if text.isascii():
         return text
     try:
@@ -33,10 +33,12 @@ def unescape(text: str) -> bytes:
     if b"\0" in data:
         data = _ESCAPE.sub(lambda match: bytes([int(match[1], 16)]), data)
         if b"\0" in data:
-            raise InvalidRequest(
-                f"{text[:60]!r} holds a NUL character, which no argument, path or variable can"
-            )
+            raise _holds_nul(text)
     return data
+
+
+def _holds_nul(text: str) -> InvalidRequest:
+    return InvalidRequest(f"{text[:60]!r} holds a NUL character, which no argument, path or variable can")
 
 
 def readable(text: str) -> str:

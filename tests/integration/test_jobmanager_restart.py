@@ -9,13 +9,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import pytest
 
 from slotyard import Command, Executor, JobFailed, NotFound
-from tests.integration.gates import Gates
 from tests.support import is_alive, lines_of, until
-
-
-@pytest.fixture
-def gates(tmp_path):
-    return Gates(tmp_path)
 
 
 def test_running_tasks_are_adopted_and_outcomes_from_the_outage_are_recorded(cluster, gates):

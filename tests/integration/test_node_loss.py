@@ -12,11 +12,6 @@ from tests.support import is_alive, until
 QUICK = ["--heartbeat-timeout", "2s"]
 
 
-@pytest.fixture
-def gates(tmp_path):
-    return Gates(tmp_path)
-
-
 def states(client):
     return {node.name: node.state for node in client.nodes()}
 

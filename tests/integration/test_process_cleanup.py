@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 from contextlib import suppress
 from dataclasses import dataclass
@@ -69,14 +68,7 @@ def only_task(job):
     return job.tasks()[0]
 
 
-@pytest.fixture(autouse=True)
-def _bystander():
-    """A process of the same user, which nothing may touch."""
-    with subprocess.Popen(["sleep", "300"]) as process:
-        yield
-        survived = process.poll() is None
-        process.kill()
-    assert survived
+pytestmark = pytest.mark.usefixtures("bystander")
 
 
 @pytest.mark.parametrize(

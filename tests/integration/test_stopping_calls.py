@@ -13,15 +13,6 @@ from tests.calls import Gate, start_children
 from tests.support import is_alive, lines_of, until
 
 
-@pytest.fixture
-def bystander():
-    with subprocess.Popen(["sleep", "300"]) as process:
-        yield
-        survived = process.poll() is None
-        process.kill()
-    assert survived
-
-
 @pytest.mark.parametrize(
     ("ending", "reason"),
     [("return", None), ("kill", "canceled"), ("time", "time-limit"), ("crash", "signal")],

@@ -1,0 +1,20 @@
+import subprocess
+
+import pytest
+
+from tests.integration.gates import Gates
+
+
+@pytest.fixture
+def gates(tmp_path):
+    return Gates(tmp_path)
+
+
+@pytest.fixture
+def bystander():
+    """A process of the same user, which nothing may touch."""
+    with subprocess.Popen(["sleep", "300"]) as process:
+        yield
+        survived = process.poll() is None
+        process.kill()
+    assert survived
