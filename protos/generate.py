@@ -21,9 +21,10 @@ def main() -> None:
         TARGET.mkdir(exist_ok=True)
         for stale in TARGET.glob("*_pb2*"):
             stale.unlink()
-        for generated in Path(out, "slotyard", "v1").iterdir():
-            # Python modules move under slotyard.wire; names on the wire stay slotyard.v1.
-            text = re.sub(r"slotyard\.v1(?= import |\.\w+_pb2)", "slotyard.wire.v1", generated.read_text())
+        for generated in Path(out).glob("*/v1/*"):
+            # Python modules move under slotyard.wire; names on the wire stay slotyard.v1 and si.v1.
+            modules = r"\b(?:slotyard|si)\.v1(?= import |\.\w+_pb2)"
+            text = re.sub(modules, "slotyard.wire.v1", generated.read_text())
             (TARGET / generated.name).write_text(text)
 
 

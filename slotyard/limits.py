@@ -15,6 +15,11 @@ MESSAGE_BYTES: Final = JOB_BYTES + MIB
 NAME_LENGTH: Final = 256
 ENTRY_BYTES: Final = 64 * KIB
 RETRIES: Final = 10_000
+GANG: Final = 10_000
+GROUPS: Final = 1024
+YAML_BYTES: Final = 4 * MIB
+YAML_VALUES: Final = 1_000_000
+"""In one file, with each use of an alias counted in full."""
 DURATION_SECONDS: Final = 10 * 365 * 86_400
 AMOUNT: Final = 2**62
 LEAST_CPUS: Final = 0.01
@@ -34,4 +39,5 @@ QUEUE_AHEAD: Final = 1024
 """Tasks in one slot. Their 4-byte tickets fit the smallest pipe that Linux hands out."""
 NODE_LOSSES: Final = 5
 """A task that loses its node this many times fails, in case it is what kills them."""
+PREEMPTIONS: Final = 1000
 STDERR_TAIL_BYTES: Final = 2 * KIB

@@ -38,6 +38,7 @@ class Reason(StrEnum):
     SIGNAL = "signal"
     TIME_LIMIT = "time-limit"
     NODE_LOST = "node-lost"
+    PREEMPTED = "preempted"
     CANCELED = "canceled"
     LAUNCH_FAILED = "launch-failed"
     EXCEPTION = "exception"

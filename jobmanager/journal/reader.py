@@ -43,6 +43,12 @@ class JournalReader:
         rows = self._db.execute("SELECT instance, registration FROM nodes")
         return [(InstanceId(instance), decode_registration(data)) for instance, data in rows]
 
+    def documents(self, kind: str) -> dict[str, bytes]:
+        """By key, in the order in which they were first stored."""
+        return dict(
+            self._db.execute("SELECT key, data FROM documents WHERE kind = ? ORDER BY rowid", (kind,))
+        )
+
     def unended_jobs(self) -> Iterator[StoredJob]:
         rows = self._db.execute
         slots: dict[int, list[SlotHeld]] = {}

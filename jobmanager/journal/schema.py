@@ -11,6 +11,7 @@ CREATE TABLE cluster (
     last_job INTEGER NOT NULL, last_allocation INTEGER NOT NULL
 );
 CREATE TABLE nodes (name TEXT PRIMARY KEY, instance TEXT NOT NULL, registration BLOB NOT NULL);
+CREATE TABLE documents (kind TEXT, key TEXT, data BLOB NOT NULL, PRIMARY KEY (kind, key));
 
 -- `ended` counts up in the order in which jobs end. `weight` is how many task rows the job may have.
 CREATE TABLE jobs (id INTEGER PRIMARY KEY, ended INTEGER, weight INTEGER NOT NULL, summary BLOB NOT NULL);

@@ -132,6 +132,8 @@ class JournalWriter:
                 run("DELETE FROM dispatched WHERE job = ? AND vertex = ? AND subtask = ?", record)
             case records.SlotHeld():
                 run("REPLACE INTO slots VALUES (?,?,?,?,?)", record)
+                self._write(records.AllocationIssued(record.allocation))
+            case records.AllocationIssued():
                 run("UPDATE cluster SET last_allocation = max(last_allocation, ?)", (record.allocation,))
             case records.SlotDropped():
                 run("DELETE FROM slots WHERE allocation = ?", (record.allocation,))
@@ -145,6 +147,13 @@ class JournalWriter:
             case records.NodeLost():
                 run("DELETE FROM nodes WHERE name = ?", (record.name,))
                 run("DELETE FROM slots WHERE node = ?", (record.name,))
+            case records.Stored():
+                run(
+                    "INSERT INTO documents VALUES (?,?,?) ON CONFLICT (kind, key) DO UPDATE SET data = excluded.data",
+                    record,
+                )
+            case records.Erased():
+                run("DELETE FROM documents WHERE kind = ? AND key = ?", record)
             case _:
                 assert_never(record)
 

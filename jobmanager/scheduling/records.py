@@ -78,6 +78,24 @@ class NodeLost:
     name: str
 
 
+class Stored(NamedTuple):
+    """A document of the cluster's own, such as its queues.yaml. It replaces the one of that kind and key."""
+
+    kind: str
+    key: str
+    data: bytes
+
+
+class Erased(NamedTuple):
+    kind: str
+    key: str
+
+
+@dataclass(frozen=True, slots=True)
+class AllocationIssued:
+    allocation: int
+
+
 Record = (
     JobSubmitted
     | JobChanged
@@ -89,6 +107,9 @@ Record = (
     | SlotDropped
     | NodeRegistered
     | NodeLost
+    | Stored
+    | Erased
+    | AllocationIssued
 )
 Continuation = Callable[[Now], None]
 

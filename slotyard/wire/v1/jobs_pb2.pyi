@@ -7,7 +7,7 @@ Every call needs the metadata `authorization: Bearer TOKEN`, with the token of a
 
 Status codes:
   INVALID_ARGUMENT     the request is malformed, or passes a limit that the message names
-  FAILED_PRECONDITION  no node could ever run the job, or the job's state forbids the call
+  FAILED_PRECONDITION  no node or queue could ever run the job, or the job's state forbids the call
   NOT_FOUND            no such job, task, attempt or blob
   UNAUTHENTICATED      the token is missing or wrong
   UNAVAILABLE          the JobManager is down or restarting; try again
@@ -157,6 +157,8 @@ class JobSpec(google.protobuf.message.Message):
     VERTICES_FIELD_NUMBER: builtins.int
     WAIT_FOR_NODES_FIELD_NUMBER: builtins.int
     MAX_FAILS_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in listings. By default, the name of the program."""
     key: builtins.str
@@ -165,6 +167,10 @@ class JobSpec(google.protobuf.message.Message):
     """Wait for new nodes instead of being refused when no registered node could run a task."""
     max_fails: builtins.int
     """Cancel the remaining tasks once more than this many have failed. Unset: never."""
+    queue: builtins.str
+    """The queue to ask for, as in "root.ml" or "ml". The cluster's placement rules decide."""
+    priority: builtins.int
+    """Higher goes first."""
     @property
     def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Vertex]:
         """The job's work. A job has exactly one vertex."""
@@ -177,9 +183,11 @@ class JobSpec(google.protobuf.message.Message):
         vertices: collections.abc.Iterable[global___Vertex] | None = ...,
         wait_for_nodes: builtins.bool = ...,
         max_fails: builtins.int | None = ...,
+        queue: builtins.str = ...,
+        priority: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "max_fails", b"max_fails"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_fails", b"_max_fails"]) -> typing.Literal["max_fails"] | None: ...
 
 global___JobSpec = JobSpec
@@ -215,6 +223,7 @@ class Vertex(google.protobuf.message.Message):
     REQUIRE_FIELD_NUMBER: builtins.int
     ENDING_FIELD_NUMBER: builtins.int
     SURROUNDINGS_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
     name: builtins.str
     """By default, "main"."""
     throttle: builtins.int
@@ -243,6 +252,10 @@ class Vertex(google.protobuf.message.Message):
     def ending(self) -> global___Ending: ...
     @property
     def surroundings(self) -> global___Surroundings: ...
+    @property
+    def gang(self) -> global___Gang:
+        """For a command with no array and no throttle."""
+
     def __init__(
         self,
         *,
@@ -255,12 +268,34 @@ class Vertex(google.protobuf.message.Message):
         require: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         ending: global___Ending | None = ...,
         surroundings: global___Surroundings | None = ...,
+        gang: global___Gang | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "resources", b"resources", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "name", b"name", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "resources", b"resources", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "name", b"name", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["work", b"work"]) -> typing.Literal["command", "calls"] | None: ...
 
 global___Vertex = Vertex
+
+@typing.final
+class Gang(google.protobuf.message.Message):
+    """Tasks, indexed from 0, that start together or not at all. When one fails, all stop."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SIZE_FIELD_NUMBER: builtins.int
+    ONE_PER_NODE_FIELD_NUMBER: builtins.int
+    size: builtins.int
+    one_per_node: builtins.bool
+    """No two of them share a node."""
+    def __init__(
+        self,
+        *,
+        size: builtins.int = ...,
+        one_per_node: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["one_per_node", b"one_per_node", "size", b"size"]) -> None: ...
+
+global___Gang = Gang
 
 @typing.final
 class Command(google.protobuf.message.Message):
@@ -387,7 +422,7 @@ class Ending(google.protobuf.message.Message):
     SIGNAL_FIELD_NUMBER: builtins.int
     GRACE_FIELD_NUMBER: builtins.int
     retries: builtins.int
-    """How often a failed task runs again. Losing a node uses up none of these."""
+    """How often a failed task runs again. Losing a node, or being preempted, uses up none of these."""
     no_requeue: builtins.bool
     """Never start a task twice, even when its node is lost."""
     signal: builtins.str
@@ -504,18 +539,24 @@ class SubmitJobRequest(google.protobuf.message.Message):
 
     SPEC_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    GROUPS_FIELD_NUMBER: builtins.int
     user: builtins.str
     """The user whom the job is listed under. By default, "admin"."""
     @property
     def spec(self) -> global___JobSpec: ...
+    @property
+    def groups(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """That user's groups, for queues' ACLs and limits. Empty: one group, named as the user."""
+
     def __init__(
         self,
         *,
         spec: global___JobSpec | None = ...,
         user: builtins.str = ...,
+        groups: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["spec", b"spec"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["spec", b"spec", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["groups", b"groups", "spec", b"spec", "user", b"user"]) -> None: ...
 
 global___SubmitJobRequest = SubmitJobRequest
 
@@ -625,6 +666,11 @@ class JobStatus(google.protobuf.message.Message):
     DIRECTORY_FIELD_NUMBER: builtins.int
     NODE_DIRECTORIES_FIELD_NUMBER: builtins.int
     RETRY_OF_FIELD_NUMBER: builtins.int
+    PRIORITY_FIELD_NUMBER: builtins.int
+    GANG_FIELD_NUMBER: builtins.int
+    PREEMPTIONS_FIELD_NUMBER: builtins.int
+    LAST_PREEMPTION_FIELD_NUMBER: builtins.int
+    APPLICATION_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -638,6 +684,14 @@ class JobStatus(google.protobuf.message.Message):
     """The directory of live code."""
     retry_of: builtins.int
     """The job whose tasks this one runs again, or 0."""
+    priority: builtins.int
+    gang: builtins.int
+    """The number of its tasks if they are a gang, or 0."""
+    preemptions: builtins.int
+    """How many attempts have been preempted, and what the latest was told."""
+    last_preemption: builtins.str
+    application: builtins.str
+    """The application that holds its resources."""
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -685,9 +739,14 @@ class JobStatus(google.protobuf.message.Message):
         directory: builtins.str = ...,
         node_directories: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         retry_of: builtins.int = ...,
+        priority: builtins.int = ...,
+        gang: builtins.int = ...,
+        preemptions: builtins.int = ...,
+        last_preemption: builtins.str = ...,
+        application: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "id", b"id", "name", b"name", "node_directories", b"node_directories", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -854,8 +913,9 @@ class Task(google.protobuf.message.Message):
     exit_code: builtins.int
     """As a shell gives it: 128 + N after signal N."""
     reason: builtins.str
-    """Why it did not finish: "exit-code", "signal", "time-limit", "node-lost", "canceled",
-    "launch-failed" or "exception". The set may grow.
+    """Why it did not finish: "exit-code", "signal", "time-limit", "node-lost", "preempted",
+    "canceled", "launch-failed" or "exception". The set may grow. While a task waits to run again,
+    this is why its last attempt ended.
     """
     message: builtins.str
     entry: builtins.str
@@ -966,7 +1026,9 @@ class Explanation(google.protobuf.message.Message):
     REASON_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     reason: builtins.str
-    """"not-waiting", "no-nodes", "no-room", "no-matching-node", "reserved" or "throttled". The set may grow."""
+    """"not-waiting", "no-nodes", "no-room", "no-matching-node", "queue-max", "user-limit",
+    "max-applications", "reserved" or "throttled". The set may grow.
+    """
     message: builtins.str
     """The cause, with its numbers."""
     def __init__(
@@ -1153,6 +1215,8 @@ class Node(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     HOST_FIELD_NUMBER: builtins.int
     WARNINGS_FIELD_NUMBER: builtins.int
+    RESERVED_FIELD_NUMBER: builtins.int
+    RESERVED_FOR_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"ALIVE", "DISCONNECTED" (its tasks are presumed to run on) or "DEAD". The set may grow."""
@@ -1174,6 +1238,12 @@ class Node(google.protobuf.message.Message):
     def warnings(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """What an admin should look at, such as a wrong clock or why the node was lost."""
 
+    @property
+    def reserved(self) -> global___Resources:
+        """What is idle because it is held for waiting applications, and their ids."""
+
+    @property
+    def reserved_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
         self,
         *,
@@ -1188,9 +1258,11 @@ class Node(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         host: builtins.str = ...,
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
+        reserved: global___Resources | None = ...,
+        reserved_for: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "hardware", b"hardware"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "enforcement", b"enforcement", "free_slots", b"free_slots", "hardware", b"hardware", "host", b"host", "labels", b"labels", "name", b"name", "slots", b"slots", "state", b"state", "warnings", b"warnings"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "hardware", b"hardware", "reserved", b"reserved"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "enforcement", b"enforcement", "free_slots", b"free_slots", "hardware", b"hardware", "host", b"host", "labels", b"labels", "name", b"name", "reserved", b"reserved", "reserved_for", b"reserved_for", "slots", b"slots", "state", b"state", "warnings", b"warnings"]) -> None: ...
 
 global___Node = Node
 

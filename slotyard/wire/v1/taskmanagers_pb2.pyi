@@ -215,6 +215,7 @@ class ReportItem(google.protobuf.message.Message):
     HELD_FIELD_NUMBER: builtins.int
     ACCOUNT_COMPLETE_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
+    PORT_LEASED_FIELD_NUMBER: builtins.int
     freed: builtins.int
     """A slot whose processes have all ended."""
     account_complete: builtins.bool
@@ -237,6 +238,8 @@ class ReportItem(google.protobuf.message.Message):
     def held(self) -> global___Attempts:
         """In the opening account: a slot, and the attempts that it holds."""
 
+    @property
+    def port_leased(self) -> global___PortLeased: ...
     def __init__(
         self,
         *,
@@ -248,12 +251,41 @@ class ReportItem(google.protobuf.message.Message):
         held: global___Attempts | None = ...,
         account_complete: builtins.bool = ...,
         leaving: builtins.bool = ...,
+        port_leased: global___PortLeased | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "returned", b"returned", "running", b"running"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "returned", b"returned", "running", b"running"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving"] | None: ...
+    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased"] | None: ...
 
 global___ReportItem = ReportItem
+
+@typing.final
+class PortLeased(google.protobuf.message.Message):
+    """Answers `lease_port`."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    PORT_FIELD_NUMBER: builtins.int
+    ADDRESS_FIELD_NUMBER: builtins.int
+    ERROR_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    port: builtins.int
+    """0 when there is none, and `error` says why."""
+    address: builtins.str
+    """Where the node believes that others reach it."""
+    error: builtins.str
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        port: builtins.int = ...,
+        address: builtins.str = ...,
+        error: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "allocation", b"allocation", "error", b"error", "port", b"port"]) -> None: ...
+
+global___PortLeased = PortLeased
 
 @typing.final
 class Attempts(google.protobuf.message.Message):
@@ -414,10 +446,13 @@ class Instruction(google.protobuf.message.Message):
     FREE_SLOT_FIELD_NUMBER: builtins.int
     FETCH_LOGS_FIELD_NUMBER: builtins.int
     FORGET_JOB_FIELD_NUMBER: builtins.int
+    LEASE_PORT_FIELD_NUMBER: builtins.int
     free_slot: builtins.int
     """Ends the slot's processes, and is answered with `freed`."""
     forget_job: builtins.int
     """The job has left the history: delete its files."""
+    lease_port: builtins.int
+    """Sets a free port aside for a gang's first member, whose slot this allocation is about to be."""
     @property
     def submit_tasks(self) -> global___SubmitTasks: ...
     @property
@@ -432,10 +467,11 @@ class Instruction(google.protobuf.message.Message):
         free_slot: builtins.int = ...,
         fetch_logs: global___FetchLogs | None = ...,
         forget_job: builtins.int = ...,
+        lease_port: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "submit_tasks", b"submit_tasks"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "submit_tasks", b"submit_tasks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port"] | None: ...
 
 global___Instruction = Instruction
 
@@ -491,23 +527,45 @@ global___SubmitTasks = SubmitTasks
 class SlotDescriptor(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class EnvEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.str
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     JOB_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
     VERTEX_FIELD_NUMBER: builtins.int
+    ENV_FIELD_NUMBER: builtins.int
     job: builtins.int
     vertex: builtins.bytes
     """A serialized Vertex, whose array holds only the task count."""
     @property
     def granted(self) -> slotyard.wire.v1.jobs_pb2.Resources: ...
+    @property
+    def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
+        """A gang member's rendezvous variables."""
+
     def __init__(
         self,
         *,
         job: builtins.int = ...,
         granted: slotyard.wire.v1.jobs_pb2.Resources | None = ...,
         vertex: builtins.bytes = ...,
+        env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["granted", b"granted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["granted", b"granted", "job", b"job", "vertex", b"vertex"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["env", b"env", "granted", b"granted", "job", b"job", "vertex", b"vertex"]) -> None: ...
 
 global___SlotDescriptor = SlotDescriptor
 
@@ -518,9 +576,14 @@ class CancelTasks(google.protobuf.message.Message):
     ALLOCATION_FIELD_NUMBER: builtins.int
     SUBTASKS_FIELD_NUMBER: builtins.int
     STOP_RUNNING_FIELD_NUMBER: builtins.int
+    REASON_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
     allocation: builtins.int
     stop_running: builtins.bool
     """Also stop those that have."""
+    reason: builtins.str
+    """What their outcomes are to say. Empty: "canceled" and "cancelled"."""
+    message: builtins.str
     @property
     def subtasks(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """Those that have not started are returned."""
@@ -531,8 +594,10 @@ class CancelTasks(google.protobuf.message.Message):
         allocation: builtins.int = ...,
         subtasks: collections.abc.Iterable[builtins.int] | None = ...,
         stop_running: builtins.bool = ...,
+        reason: builtins.str = ...,
+        message: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "stop_running", b"stop_running", "subtasks", b"subtasks"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "message", b"message", "reason", b"reason", "stop_running", b"stop_running", "subtasks", b"subtasks"]) -> None: ...
 
 global___CancelTasks = CancelTasks
 

@@ -1,0 +1,127 @@
+"""A queues.yaml once it has been read and found valid. Amounts are in base units, and names in lower case."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Final
+
+from slotyard.resources import MEMORY, VCORE
+
+DEFAULT_PARTITION: Final = "default"
+ROOT: Final = "root"
+DEFAULT_QUEUE: Final = "root.default"
+RECOVERY_QUEUE: Final = "root.@recovery@"
+EVERYONE: Final = "*"
+
+Amounts = Mapping[str, int]
+"""Unlike in Resources, a zero is kept: in a maximum it bans the resource, and a missing name is unlimited."""
+
+
+@dataclass(frozen=True, slots=True)
+class Acl:
+    everyone: bool = False
+    users: frozenset[str] = frozenset()
+    groups: frozenset[str] = frozenset()
+
+    def admits(self, user: str, groups: tuple[str, ...]) -> bool:
+        return self.everyone or user in self.users or not self.groups.isdisjoint(groups)
+
+
+@dataclass(frozen=True, slots=True)
+class Policies:
+    """A queue's `properties`, with what it inherits already filled in."""
+
+    fair: bool = False
+    priority_first: bool = True
+    priority_fence: bool = False
+    priority_offset: int = 0
+    preemption_fence: bool = False
+    preemption_disabled: bool = False
+    preemption_delay: float = 30
+    quota_preemption_delay: float = 0
+    """0: off."""
+
+
+@dataclass(frozen=True, slots=True)
+class Quota:
+    guaranteed: Amounts = field(default_factory=dict)
+    max: Amounts = field(default_factory=dict)
+    max_applications: int = 0
+    """0: no limit."""
+
+
+@dataclass(frozen=True, slots=True)
+class Limit:
+    users: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+    max: Amounts = field(default_factory=dict)
+    max_applications: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    """What a dynamic leaf is made with."""
+
+    quota: Quota = Quota()
+    policies: Policies = Policies()
+
+
+@dataclass(frozen=True, slots=True)
+class QueueConfig:
+    name: str
+    is_parent: bool = False
+    children: tuple[QueueConfig, ...] = ()
+    quota: Quota = Quota()
+    policies: Policies = Policies()
+    submit_acl: Acl = Acl()
+    admin_acl: Acl = Acl()
+    limits: tuple[Limit, ...] = ()
+    template: Template | None = None
+    """Its own only. Without one, its nearest ancestor's applies."""
+
+
+@dataclass(frozen=True, slots=True)
+class Filter:
+    deny: bool = False
+    users: tuple[str, ...] = ()
+    groups: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Rule:
+    name: str
+    """provided, tag, user or fixed."""
+    create: bool = False
+    value: str = ""
+    parent: Rule | None = None
+    filter: Filter = Filter()
+
+
+@dataclass(frozen=True, slots=True)
+class PartitionConfig:
+    name: str
+    root: QueueConfig
+    rules: tuple[Rule, ...] = ()
+    """None at all means one `provided` rule, without create."""
+    bin_packing: bool = False
+    weights: Mapping[str, float] = field(default_factory=lambda: {VCORE: 1.0, MEMORY: 1.0})
+    preemption: bool = True
+    quota_preemption: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Config:
+    partitions: tuple[PartitionConfig, ...]
+
+
+def _open_to_all(*rules: Rule) -> Config:
+    default = QueueConfig("default", policies=Policies(fair=True))
+    root = QueueConfig(ROOT, is_parent=True, children=(default,), submit_acl=Acl(everyone=True))
+    return Config((PartitionConfig(DEFAULT_PARTITION, root, rules),))
+
+
+ONE_FAIR_QUEUE: Final = _open_to_all()
+"""The JobManager's own cluster, when it has been given no file."""
+QUEUE_PER_NAMESPACE: Final = _open_to_all(Rule("tag", create=True, value="namespace"))
+"""The cluster of a shim that brings its own nodes, likewise."""

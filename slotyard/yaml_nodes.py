@@ -1,0 +1,128 @@
+"""Reads YAML that people write into nodes that keep their line, and each scalar's literal text."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Final
+
+import yaml
+
+from slotyard import limits
+from slotyard.errors import InvalidRequest
+
+_DEPTH: Final = 150
+_MERGE: Final = "tag:yaml.org,2002:merge"
+
+
+@dataclass(frozen=True, slots=True)
+class Scalar:
+    line: int
+    text: str
+    kind: str
+    """What YAML would take it for: "str", "int", "float", "bool", "null" and so on."""
+
+
+@dataclass(frozen=True, slots=True)
+class Items:
+    line: int
+    items: list[Node]
+
+
+@dataclass(frozen=True, slots=True)
+class Pairs:
+    line: int
+    pairs: list[tuple[Scalar, Node]]
+    """In the file's order, a repeated key included, and with `<<` merged in."""
+
+
+Node = Scalar | Items | Pairs
+
+
+class YamlError(InvalidRequest):
+    def __init__(self, line: int, message: str) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+def read_text(path: Path) -> str:
+    """A file's text, in whichever Unicode encoding its byte order mark names."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(limits.YAML_BYTES + 1)
+    except OSError as error:
+        raise InvalidRequest(f"cannot read {path}: {error.strerror}") from None
+    if len(data) > limits.YAML_BYTES:
+        raise InvalidRequest(f"{path} passes the limit of {limits.YAML_BYTES:,} bytes on a YAML file")
+    try:
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidRequest(f"{path}:{line}: this line is not UTF-8\nsave the file as UTF-8") from None
+
+
+def parse(text: str) -> list[Node]:
+    """The documents that are not empty."""
+    if len(text) > limits.YAML_BYTES:
+        raise YamlError(0, f"it passes the limit of {limits.YAML_BYTES:,} bytes on a YAML file")
+    try:
+        # The loader written in C would overflow the stack on deep nesting.
+        composed = list(yaml.compose_all(text, yaml.SafeLoader))
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark or error.context_mark
+        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
+        raise YamlError(mark.line + 1 if mark else 0, f"this is not YAML: {error.problem}{hint}") from None
+    except yaml.reader.ReaderError as error:
+        raise YamlError(
+            text.count("\n", 0, error.position) + 1, "this line has a control character"
+        ) from None
+    except RecursionError:
+        raise YamlError(0, f"it is nested deeper than the limit of {_DEPTH} levels") from None
+    converter = _Converter()
+    documents = [converter.convert(node, 0) for node in composed]
+    return [each for each in documents if not (isinstance(each, Scalar) and each.kind == "null")]
+
+
+def suggest(word: str, known: list[str]) -> str:
+    """A bracket that names the closest known word, or nothing."""
+    lowered = {each.lower(): each for each in known}
+    return "".join(
+        f' (did you mean "{lowered[each]}"?)' for each in get_close_matches(word.lower(), lowered, 1)
+    )
+
+
+class _Converter:
+    def __init__(self) -> None:
+        self._values = 0
+
+    def convert(self, node: yaml.Node, depth: int) -> Node:
+        line = node.start_mark.line + 1
+        self._values += 1
+        if depth > _DEPTH:
+            raise YamlError(line, f"it is nested deeper than the limit of {_DEPTH} levels")
+        if self._values > limits.YAML_VALUES:
+            raise YamlError(line, f"its aliases expand past the limit of {limits.YAML_VALUES:,} values")
+        if isinstance(node, yaml.SequenceNode):
+            return Items(line, [self.convert(item, depth + 1) for item in node.value])
+        if isinstance(node, yaml.MappingNode):
+            return Pairs(line, self._pairs(node, depth + 1))
+        return Scalar(line, node.value, node.tag.rpartition(":")[2])
+
+    def _pairs(self, node: yaml.MappingNode, depth: int) -> list[tuple[Scalar, Node]]:
+        own: list[tuple[Scalar, Node]] = []
+        merged: dict[str, tuple[Scalar, Node]] = {}
+        for raw_key, raw_value in node.value:
+            key, value = self.convert(raw_key, depth), self.convert(raw_value, depth)
+            if not isinstance(key, Scalar):
+                raise YamlError(key.line, "a key must be a plain word")
+            if raw_key.tag != _MERGE:
+                own.append((key, value))
+                continue
+            for source in value.items if isinstance(value, Items) else [value]:
+                if not isinstance(source, Pairs):
+                    raise YamlError(key.line, "<< merges only mappings")
+                for pair in source.pairs:
+                    merged.setdefault(pair[0].text, pair)
+        names = {key.text for key, _ in own}
+        return own + [pair for name, pair in merged.items() if name not in names]
