@@ -30,6 +30,8 @@ class Settings:
     heartbeat_timeout: float
     history: int
     share_access: Path | None
+    queues: Path | None = None
+    cluster_id: str = "local"
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
