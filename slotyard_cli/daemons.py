@@ -45,6 +45,12 @@ def jobmanager(
     advertise: Annotated[
         str | None, _flag("--advertise", "HOST", "The host to put in the access file.")
     ] = None,
+    queues: Annotated[
+        Path | None, _flag("--queues", "FILE", "The queues.yaml that describes how teams share the cluster.")
+    ] = None,
+    cluster_id: Annotated[
+        str, _flag("--cluster-id", "ID", "The name of the cluster that the TaskManagers form.")
+    ] = "local",
     heartbeat_timeout: Annotated[
         str, _flag("--heartbeat-timeout", "TIME", "A node that is silent for this long is lost.")
     ] = "30s",
@@ -68,10 +74,18 @@ def jobmanager(
     timeout = parse_duration(heartbeat_timeout, "--heartbeat-timeout")
     if timeout < 1:
         raise InvalidRequest("--heartbeat-timeout must be at least 1s")
+    if not re.fullmatch(r"[A-Za-z0-9][\w.-]{0,127}", cluster_id, re.ASCII):
+        raise InvalidRequest(
+            f"--cluster-id: {cluster_id[:140]!r} must be 1 to 128 letters, digits and `_.-`, "
+            "from a letter or digit"
+        )
     _check_host(host, "--host")
     _check_host(advertise, "--advertise")
     directory = (state_dir or home()).expanduser().absolute()
-    settings = Settings(directory, host.strip("[]"), port, advertise, timeout, history, share_access)
+    queues = queues.expanduser().absolute() if queues else None
+    settings = Settings(
+        directory, host.strip("[]"), port, advertise, timeout, history, share_access, queues, cluster_id
+    )
     run_daemon(partial(serve, settings), debug)
 
 

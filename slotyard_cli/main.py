@@ -5,6 +5,7 @@ import os
 import signal
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Annotated, Final
 
 import typer
@@ -17,11 +18,14 @@ _MODULES: Final = {
     "submitting": ("run", "submit", "retry"),
     "following": ("wait", "logs", "cancel"),
     "reporting": ("status", "tasks", "why", "jobs", "nodes"),
+    "applying": ("apply", "delete"),
+    "configuring": ("config",),
     "local": ("up", "down"),
     "daemons": ("jobmanager", "taskmanager", "health"),
+    "shim_daemon": ("shim",),
 }
 _TAKE_A_COMMAND: Final = ("run", "submit")
-_NOTHING_TO_UNDO: Final = ("submit", "retry", *_MODULES["following"], *_MODULES["reporting"])
+_NOTHING_TO_UNDO: Final = ("submit", "retry", *_MODULES["following"], *_MODULES["reporting"], "config")
 
 
 def _print_version(wanted: bool) -> None:
@@ -50,11 +54,16 @@ def _build(verb: str | None) -> typer.Typer:
     app.callback()(_root)
     wanted = [module for module, verbs in _MODULES.items() if verb in verbs] or list(_MODULES)
     for module in wanted:
+        if not find_spec(f"slotyard_cli.{module}"):
+            continue
         functions = import_module(f"slotyard_cli.{module}")
         for name in _MODULES[module]:
-            # After the program's name, a flag belongs to the program.
-            settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
-            app.command(name, context_settings=settings)(getattr(functions, name))
+            if isinstance(action := getattr(functions, name), typer.Typer):
+                app.add_typer(action, name=name)
+            else:
+                # After the program's name, a flag belongs to the program.
+                settings = {"allow_interspersed_args": name not in _TAKE_A_COMMAND}
+                app.command(name, context_settings=settings)(action)
     return app
 
 

@@ -1,22 +1,33 @@
 """A client's connection to a JobManager: its calls, their errors, and patience across a restart."""
 
 import getpass
+import grp
+import os
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import islice
 from pathlib import Path
 from typing import Final, TypeVar
 
 import grpc
 
+from slotyard import limits
 from slotyard.blobs import CHUNK_BYTES
 from slotyard.errors import ClusterUnavailable, SlotyardError
 from slotyard.wire import channels
 from slotyard.wire.access import Access
-from slotyard.wire.v1 import blobs_pb2, blobs_pb2_grpc, calls_pb2_grpc, jobs_pb2, jobs_pb2_grpc
+from slotyard.wire.v1 import (
+    blobs_pb2,
+    blobs_pb2_grpc,
+    calls_pb2_grpc,
+    jobs_pb2,
+    jobs_pb2_grpc,
+    queues_pb2_grpc,
+)
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -82,6 +93,11 @@ class Session:
     def calls(self) -> calls_pb2_grpc.CallsStub:
         self._require_open()
         return calls_pb2_grpc.CallsStub(self._channels[0])
+
+    @property
+    def queues(self) -> queues_pb2_grpc.QueuesStub:
+        self._require_open()
+        return queues_pb2_grpc.QueuesStub(self._channels[0])
 
     @cached_property
     def blobs(self) -> blobs_pb2_grpc.BlobsStub:
@@ -177,9 +193,8 @@ class Session:
     def submit(self, spec: jobs_pb2.JobSpec, upload: Path | None) -> jobs_pb2.SubmitJobResponse:
         if upload:
             spec.vertices[0].surroundings.upload = self._upload(upload)
-        return self.call(
-            self.jobs.SubmitJob, jobs_pb2.SubmitJobRequest(spec=spec, user=_user()), repeatable=bool(spec.key)
-        )
+        request = jobs_pb2.SubmitJobRequest(spec=spec, user=own_user(), groups=own_groups())
+        return self.call(self.jobs.SubmitJob, request, repeatable=bool(spec.key))
 
     def put_blob(self, job: int, chunks: Callable[[], Iterable[bytes]]) -> str:
         def attempt() -> blobs_pb2.BlobRef:
@@ -232,8 +247,25 @@ def _got_through(failure: grpc.RpcError) -> bool:
     )
 
 
-def _user() -> str:
+def own_user() -> str:
     try:
         return getpass.getuser()
     except (KeyError, OSError):
+        return ""
+
+
+def own_groups() -> list[str]:
+    """The names of this process's groups. The primary one comes first, since placement and limits use it."""
+    names = (_group_name(gid) for gid in dict.fromkeys([os.getegid(), *os.getgroups()]))
+    # Directories can hold names that the JobManager would refuse, and with them the job.
+    usable = (name for name in names if 0 < len(name) <= limits.NAME_LENGTH and name.isprintable())
+    return list(islice(usable, limits.GROUPS))
+
+
+@cache
+def _group_name(gid: int) -> str:
+    """Cached, because each look-up may be a round trip to a directory server."""
+    try:
+        return grp.getgrgid(gid).gr_name
+    except KeyError:
         return ""
