@@ -109,11 +109,14 @@ def taskmanager(
     ] = None,
     advertise: Annotated[
         str | None,
-        _flag("--advertise", "HOST", "The host that the node is listed under. [default: the host name]"),
+        _flag("--advertise", "HOST", "The host that the node is listed under, and that gangs dial."),
     ] = None,
     data_port: Annotated[
         int, _flag("--data-port", "PORT", "The node's own port, on loopback. 0 picks a free one.", 0, 65535)
     ] = 0,
+    port_range: Annotated[
+        str, _flag("--port-range", "A-B", "The ports that gangs may be given as MASTER_PORT.")
+    ] = "20000-29999",
     log_limit: Annotated[
         str, _flag("--log-limit", "SIZE", "The most output that is kept of one attempt.")
     ] = "1Gi",
@@ -136,6 +139,7 @@ def taskmanager(
     from slotyard.wire.checks import check_name, check_resources, check_word
     from slotyard.wire.v1 import jobs_pb2
     from taskmanager.main import Settings, serve
+    from taskmanager.ports import parse_port_range
 
     name, labels, named = (
         name or socket.gethostname(),
@@ -157,8 +161,9 @@ def taskmanager(
         MEMORY: psutil.virtual_memory().total if memory is None else parse_size(memory, "--memory"),
     }
     directory = (state_dir or home() / "taskmanagers" / name).expanduser().absolute()
+    ports = parse_port_range(port_range)
     settings = Settings(
-        name, directory, Resources(offer | named), labels, advertise, data_port, limit, access, address
+        name, directory, Resources(offer | named), labels, advertise, data_port, ports, limit, access, address
     )
     run_daemon(partial(serve, settings), debug)
 

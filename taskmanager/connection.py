@@ -14,6 +14,7 @@ from slotyard.wire import channels
 from slotyard.wire.access import Access
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.v1 import taskmanagers_pb2_grpc
+from taskmanager.ports import address_towards
 from taskmanager.slots import Slots
 from taskmanager.uplink import Uplink
 
@@ -29,6 +30,7 @@ class Connection:
         self,
         find_access: Callable[[], Access],
         registration: pb.RegisterTaskManagerRequest,
+        advertise: str | None,
         slots: Slots,
         uplink: Uplink,
         on_change: Callable[[bool], None],
@@ -37,6 +39,7 @@ class Connection:
         self.leaving = False
         self._find_access = find_access
         self._registration = registration
+        self._advertise = advertise
         self._slots = slots
         self._uplink = uplink
         self._on_change = on_change
@@ -96,6 +99,7 @@ class Connection:
                 log.warning("ending_stale_slots", slots=len(self._slots.allocations))
             await self._slots.discard()
             self._instance, self._slots.journal_id = (terms.journal_id, terms.instance_id), terms.journal_id
+        self._slots.address = (self._advertise or await address_towards(access.address)).strip("[]")
         self._uplink.use(access)
         self._follows = self._unanswered_heartbeats = 0
         self._slots.open_account()

@@ -15,7 +15,7 @@ class Stopping:
 
     ticket: int
     at: float
-    reason: Reason
+    reason: str
     message: str
 
     def explain(self, outcome: Outcome) -> None:

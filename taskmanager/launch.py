@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -23,7 +24,8 @@ _CLEAN: Final = b"PATH HOME USER LOGNAME LANG TZ TMPDIR".split()
 # These describe wherever the submitter happened to be, not the task.
 _STALE: Final = frozenset(
     b"RANK WORLD_SIZE NODE_RANK LOCAL_RANK LOCAL_WORLD_SIZE MASTER_ADDR MASTER_PORT PWD SLOTYARD_TASK_INDEX "
-    b"SLOTYARD_TASK_COUNT SLOTYARD_ENTRY SLOTYARD_ATTEMPT SLOTYARD_SCRATCH SLOTYARD_ALLOCATION_FILE".split()
+    b"SLOTYARD_TASK_COUNT SLOTYARD_ENTRY SLOTYARD_ATTEMPT SLOTYARD_SCRATCH SLOTYARD_ALLOCATION_FILE "
+    b"PET_NNODES PET_NODE_RANK PET_MASTER_ADDR PET_MASTER_PORT".split()
 )
 
 
@@ -34,7 +36,14 @@ class NodeFacts:
     log_limit: int
 
 
-def make_launch(slot: int, vertex: pb.Vertex, granted: Resources, files: JobFiles, node: NodeFacts) -> Launch:
+def make_launch(
+    slot: int,
+    vertex: pb.Vertex,
+    granted: Resources,
+    rendezvous: Mapping[str, str],
+    files: JobFiles,
+    node: NodeFacts,
+) -> Launch:
     surroundings, ending, calls = vertex.surroundings, vertex.ending, vertex.calls
     python = None
     if vertex.HasField("calls"):
@@ -52,10 +61,10 @@ def make_launch(slot: int, vertex: pb.Vertex, granted: Resources, files: JobFile
         slot=slot,
         node=node.name,
         argv=[unescape(argument) for argument in vertex.command.argv],
-        is_array=vertex.HasField("array"),
-        task_count=vertex.array.task_count or 1,
+        is_array=vertex.HasField("array") or vertex.HasField("gang"),
+        task_count=_task_count(vertex),
         python=python,
-        env=_environment(vertex, granted, files.job, node.name),
+        env=_environment(vertex, granted, _identity(files.job, slot, node.name, rendezvous)),
         directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
         umask=surroundings.umask if surroundings.HasField("umask") else None,
         output=unescape(surroundings.output),
@@ -69,7 +78,18 @@ def make_launch(slot: int, vertex: pb.Vertex, granted: Resources, files: JobFile
     )
 
 
-def _environment(vertex: pb.Vertex, granted: Resources, job: int, node: str) -> dict[bytes, bytes]:
+def _task_count(vertex: pb.Vertex) -> int:
+    return vertex.array.task_count or vertex.gang.size or 1
+
+
+def _identity(job: int, slot: int, node: str, rendezvous: Mapping[str, str]) -> dict[bytes, bytes]:
+    variables = {"SLOTYARD_JOB_ID": job, "SLOTYARD_SLOT": slot, "SLOTYARD_NODE": node, **rendezvous}
+    return {name.encode(): str(value).encode() for name, value in variables.items()}
+
+
+def _environment(
+    vertex: pb.Vertex, granted: Resources, identity: Mapping[bytes, bytes]
+) -> dict[bytes, bytes]:
     surroundings = vertex.surroundings
     if surroundings.clean_env:
         base = {name: os.environb[name] for name in _CLEAN if name in os.environb}
@@ -85,12 +105,11 @@ def _environment(vertex: pb.Vertex, granted: Resources, job: int, node: str) -> 
     env = dict.fromkeys(_THREAD_COUNTS, b"%d" % max(1, granted[VCORE] // 1000))
     env |= {name: value for name, value in base.items() if name not in _STALE}
     env |= {
-        b"SLOTYARD_JOB_ID": b"%d" % job,
-        b"SLOTYARD_NODE": node.encode(),
+        **identity,
         b"SLOTYARD_CPUS": f"{granted[VCORE] / 1000:.10g}".encode(),
         b"SLOTYARD_MEMORY": b"%d" % granted[MEMORY],
         b"CUDA_VISIBLE_DEVICES": b"",
     }
     if vertex.HasField("command"):
-        env[b"SLOTYARD_TASK_COUNT"] = b"%d" % (vertex.array.task_count or 1)
+        env[b"SLOTYARD_TASK_COUNT"] = b"%d" % _task_count(vertex)
     return env | {unescape(name): unescape(value) for name, value in surroundings.env.items()}

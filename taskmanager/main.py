@@ -25,6 +25,7 @@ from taskmanager.connection import Connection
 from taskmanager.data_port import DataPort
 from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts
+from taskmanager.ports import PortLeases, ephemeral_ports, format_port_range, overlap
 from taskmanager.slots import Slots
 from taskmanager.uplink import Uplink
 
@@ -43,6 +44,7 @@ class Settings:
     labels: Mapping[str, str]
     advertise: str | None
     data_port: int
+    port_range: range
     log_limit: int
     access_file: Path | None
     address: str | None
@@ -58,12 +60,13 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     for private in (node.slots_directory, state_dir / "jobs"):
         private.mkdir(mode=0o700, exist_ok=True)
     data_port = DataPort(lambda: uplink.token)
-    slots = Slots(node, state_dir / "jobs", keepers, uplink)
+    slots = Slots(node, state_dir / "jobs", keepers, uplink, _port_leases(settings))
     try:
         port = await data_port.start(settings.data_port, state_dir / "data-port")
         connection = Connection(
             lambda: find_access(settings.access_file, settings.address),
             _registration(settings, port),
+            settings.advertise,
             slots,
             uplink,
             data_port.set_connected,
@@ -76,6 +79,17 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
         await data_port.stop()
         keepers.close()
     log.info("taskmanager_stopped", node=settings.name)
+
+
+def _port_leases(settings: Settings) -> PortLeases:
+    if overlap(settings.port_range, ephemeral := ephemeral_ports()):
+        log.warning(
+            "port_range_overlaps_ephemeral",
+            port_range=format_port_range(settings.port_range),
+            ephemeral=format_port_range(ephemeral),
+            advice="an outgoing connection may take a gang's port; give a --port-range outside that range",
+        )
+    return PortLeases(settings.port_range, settings.name)
 
 
 async def _leave_when(stop: asyncio.Event, slots: Slots, connection: Connection) -> None:

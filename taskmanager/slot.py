@@ -75,12 +75,12 @@ class Slot:
         self._feed()
         self._watch_for_stall()
 
-    def cancel(self, subtasks: Collection[int], stop_running: bool) -> None:
+    def cancel(self, subtasks: Collection[int], stop_running: bool, reason: str, message: str) -> None:
         running = self._take_back(subtasks.__contains__)
         if running and running[1] in subtasks:
             self._note_running(running)
             if stop_running:
-                self._stop(running, Reason.CANCELED, "cancelled")
+                self._stop(running, reason, message)
         for key in self._sending:
             if key[0] in subtasks:
                 self._report_running(key)
@@ -293,12 +293,12 @@ class Slot:
         if attempts:
             self._outbox.put(pb.ReportItem(returned=attempts_message(self.id, attempts)))
 
-    def _stop(self, running: Queued, reason: Reason, message: str) -> None:
+    def _stop(self, running: Queued, reason: str, message: str) -> None:
         # With no ticket left to claim, the signal can hit no other task.
         if self._worker and not self._stopping and self._take_back(lambda _: True) == running:
             self._note_running(running)
             self._stopping = endings.Stopping(running[0], monotonic(), reason, message)
-            self._worker.stop(running[0])
+            self._worker.stop(running[0], message if reason == Reason.PREEMPTED else "")
 
     def _dismiss(self, worker: Worker) -> None:
         if self._killed:

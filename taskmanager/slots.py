@@ -6,7 +6,9 @@ from collections.abc import Coroutine
 from contextlib import suppress
 from pathlib import Path
 
+from slotyard.errors import Refused
 from slotyard.files import remove_tree
+from slotyard.states import Reason
 from slotyard.wire.v1 import calls_pb2, jobs_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.values import resources_from_wire, seconds_of
@@ -15,15 +17,21 @@ from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts, make_launch
 from taskmanager.log_pages import read_page
 from taskmanager.outbox import Outbox
+from taskmanager.ports import PortLeases
 from taskmanager.slot import Slot
 from taskmanager.slot_table import Callee, Deployment
 from taskmanager.uplink import Uplink
 
 
 class Slots:
-    def __init__(self, node: NodeFacts, jobs_root: Path, keepers: Keepers, uplink: Uplink) -> None:
+    def __init__(
+        self, node: NodeFacts, jobs_root: Path, keepers: Keepers, uplink: Uplink, ports: PortLeases
+    ) -> None:
         self.outbox = Outbox()
         self.journal_id = ""
+        self.address = ""
+        """Where other nodes reach this one."""
+        self._ports = ports
         self._node = node
         self._jobs_root = jobs_root
         self._keepers = keepers
@@ -59,11 +67,16 @@ class Slots:
             case "submit_tasks":
                 self._submit(instruction.submit_tasks)
             case "cancel_tasks" if slot := self._slots.get(instruction.cancel_tasks.allocation):
-                slot.cancel(set(instruction.cancel_tasks.subtasks), instruction.cancel_tasks.stop_running)
+                cancel = instruction.cancel_tasks
+                reason, message = cancel.reason or Reason.CANCELED, cancel.message or "cancelled"
+                slot.cancel(set(cancel.subtasks), cancel.stop_running, reason, message)
             case "free_slot" if slot := self._slots.get(instruction.free_slot):
                 slot.release()
             case "free_slot":
+                self._ports.release(instruction.free_slot)
                 self.outbox.put(pb.ReportItem(freed=instruction.free_slot))
+            case "lease_port":
+                self.outbox.put(pb.ReportItem(port_leased=self._lease_port(instruction.lease_port)))
             case "fetch_logs":
                 self._spawn(self._deliver_logs(instruction.fetch_logs))
             case "forget_job":
@@ -72,6 +85,7 @@ class Slots:
     async def discard(self) -> None:
         """Kills everything and reports none of it: the JobManager has given these slots up."""
         await self._release_all(at_once=True)
+        self._ports.release_all()
         self.outbox.clear()
 
     async def leave(self, grace: float) -> None:
@@ -83,9 +97,19 @@ class Slots:
         self.outbox.put(pb.ReportItem(leaving=True))
 
     async def close(self) -> None:
+        self._ports.release_all()
         for duty in self._duties:
             duty.cancel()
         await asyncio.gather(*self._duties, return_exceptions=True)
+
+    def _lease_port(self, allocation: int) -> pb.PortLeased:
+        try:
+            port = self._ports.lease(allocation)
+        except Refused as error:
+            return pb.PortLeased(allocation=allocation, address=self.address, error=str(error))
+        if allocation in self._slots:
+            self._ports.keep(allocation)
+        return pb.PortLeased(allocation=allocation, port=port, address=self.address)
 
     def _submit(self, submit: pb.SubmitTasks) -> None:
         subtasks, attempts = submit.subtasks[:], submit.attempts[:]
@@ -113,7 +137,9 @@ class Slots:
             self._files[job] = JobFiles(job, self._job_directory(job), cache, self._uplink)
         files = self._files[job]
         files.slots += 1
-        launch = make_launch(allocation, vertex, resources_from_wire(descriptor.granted), files, self._node)
+        self._ports.keep(allocation)
+        granted = resources_from_wire(descriptor.granted)
+        launch = make_launch(allocation, vertex, granted, descriptor.env, files, self._node)
         time_limit = seconds_of(vertex.ending.time_limit)
         slot = self._slots[allocation] = Slot(
             launch, vertex.surroundings.upload, time_limit, files, self._keepers, self.outbox
@@ -126,6 +152,7 @@ class Slots:
         if (left := self._node.slots_directory / str(slot.id)).exists():
             await asyncio.to_thread(remove_tree, left)
         del self._slots[slot.id]
+        self._ports.release(slot.id)
         self.outbox.put(pb.ReportItem(freed=slot.id))
         self._emptied.set()
         slot.files.slots -= 1

@@ -116,8 +116,8 @@ class Worker(asyncio.Protocol):
                 (beat - round(self._loop.time() * 1000) % beat) / 1000, self._wake
             )
 
-    def stop(self, ticket: int | None) -> None:
-        self._order(Stop(ticket))
+    def stop(self, ticket: int | None, notice: str = "") -> None:
+        self._order(Stop(ticket, notice))
         self._insist(self._grace + _KEEPER_SECONDS)
 
     def stopped(self) -> None:

@@ -21,6 +21,7 @@ class Launch(msgspec.Struct, tag=True):
     node: str
     argv: list[bytes]
     is_array: bool
+    """Or a gang: placeholders in the arguments are replaced."""
     task_count: int
     python: Python | None
     env: dict[bytes, bytes]
@@ -43,6 +44,8 @@ class Stop(msgspec.Struct, tag=True):
 
     ticket: int | None = None
     """None: whatever runs."""
+    notice: str = ""
+    """For the attempt's log."""
 
 
 class Hello(msgspec.Struct, tag=True):

@@ -34,6 +34,10 @@ class Output:
                 os.close(self._copy)
                 self._copy = None
 
+    def notice(self, text: str) -> None:
+        self.logged = True
+        self._log.notice(text)
+
     def close(self) -> None:
         self._log.close()
         if self._copy is not None:

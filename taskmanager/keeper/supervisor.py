@@ -71,7 +71,10 @@ class Supervisor:
             if childless and ending:
                 self._finish(pid, output)
                 return ending
-            if (self._told_to_stop(ticket) or ending) and kill_at is None and not self.orphaned:
+            stop = self._order_to_stop(ticket)
+            if stop and stop.notice:
+                output.notice(stop.notice)
+            if (stop or ending) and kill_at is None and not self.orphaned:
                 processes.signal_descendants(os.getpid(), self._launch.signal, signal.SIGCONT)
                 kill_at = monotonic() + self._launch.grace
             if self.orphaned or (kill_at is not None and monotonic() >= kill_at):
@@ -85,11 +88,10 @@ class Supervisor:
             self.orphaned = True
             self._poller.unregister(self._control)
 
-    def _told_to_stop(self, ticket: int | None) -> bool:
+    def _order_to_stop(self, ticket: int | None) -> Stop | None:
         orders, self._orders.pending = self._orders.pending, []
-        return any(
-            isinstance(order, Stop) and (ticket is None or order.ticket in (None, ticket)) for order in orders
-        )
+        stops = (order for order in orders if isinstance(order, Stop))
+        return next((stop for stop in stops if ticket is None or stop.ticket in (None, ticket)), None)
 
     def _copy(self, descriptor: int, output: Output) -> None:
         output.write(self._streams[descriptor], os.read(descriptor, FRAME_BYTES))
