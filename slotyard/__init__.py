@@ -23,11 +23,12 @@ if TYPE_CHECKING:
         WaitTimeout,
     )
     from slotyard.local_cluster import LocalCluster
-    from slotyard.status import JobStatus, NodeStatus, TaskStatus
+    from slotyard.status import ApplicationStatus, JobStatus, NodeStatus, QueueStatus, TaskStatus
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ApplicationStatus",
     "AsyncClient",
     "AsyncJob",
     "CallFailed",
@@ -43,6 +44,7 @@ __all__ = [
     "NodeStatus",
     "NotFound",
     "PermissionDenied",
+    "QueueStatus",
     "Refused",
     "SlotyardError",
     "TaskStatus",
@@ -51,6 +53,7 @@ __all__ = [
 
 # Imported on demand, so that a runner or a keeper, which needs none of them, does not load gRPC.
 _MODULES = {
+    "ApplicationStatus": "status",
     "AsyncClient": "async_client",
     "AsyncJob": "async_client",
     "Client": "client",
@@ -60,6 +63,7 @@ _MODULES = {
     "JobStatus": "status",
     "LocalCluster": "local_cluster",
     "NodeStatus": "status",
+    "QueueStatus": "status",
     "TaskStatus": "status",
 }
 

@@ -15,7 +15,7 @@ from slotyard.client import Client, Job, require_finished, session_of, time_left
 from slotyard.command import Command
 from slotyard.errors import WaitTimeout
 from slotyard.options import Duration, PathLike
-from slotyard.status import Explanation, JobStatus, NodeStatus, TaskStatus
+from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
 
@@ -49,6 +49,12 @@ class AsyncClient:
 
     async def nodes(self) -> list[NodeStatus]:
         return await asyncio.to_thread(self._client.nodes)
+
+    async def queues(self) -> list[QueueStatus]:
+        return await asyncio.to_thread(self._client.queues)
+
+    async def apps(self) -> list[ApplicationStatus]:
+        return await asyncio.to_thread(self._client.apps)
 
 
 class AsyncJob:

@@ -14,10 +14,11 @@ from slotyard.errors import JobFailed, WaitTimeout
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.sizes import parse_size
 from slotyard.states import JobState
-from slotyard.status import Explanation, JobStatus, NodeStatus, TaskStatus
+from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
 from slotyard.wire.access import Access, find_access
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.v1 import queues_pb2
 from slotyard.wire.values import duration
 
 
@@ -68,6 +69,17 @@ class Client:
     def nodes(self) -> list[NodeStatus]:
         response = self._session.call(self._session.jobs.ListNodes, pb.ListNodesRequest())
         return [status.node_from_wire(node) for node in response.nodes]
+
+    def queues(self) -> list[QueueStatus]:
+        """The queues of every partition, each before its children."""
+        response = self._session.call(self._session.queues.ListQueues, queues_pb2.ListQueuesRequest())
+        return [status.queue_from_wire(queue) for queue in response.queues]
+
+    def apps(self) -> list[ApplicationStatus]:
+        """The applications that have not ended, and the latest that have, oldest first."""
+        request = queues_pb2.ListApplicationsRequest()
+        pages = self._session.stream(self._session.queues.ListApplications, request)
+        return [status.application_from_wire(each) for page in pages for each in page.applications]
 
 
 def session_of(client: Client) -> Session:

@@ -1,4 +1,4 @@
-"""A Command: a program to run once, or once for each index or entry of an array."""
+"""A Command: a program to run once, once for each index or entry of an array, or as a gang."""
 
 import os
 from collections.abc import Iterable, Sequence
@@ -20,8 +20,9 @@ class Command:
 
     `argv` is a list of arguments, run without a shell, or one string, which is given to `sh -c`.
     `array` is a range, a list of indexes or text such as "1-100%10". `entries`, or the lines of the file
-    `each_line`, make one task each. `throttle` is the most tasks that run at once. The other keywords are
-    the options of `slotyard submit`.
+    `each_line`, make one task each. `throttle` is the most tasks that run at once. `gang` is a number of
+    tasks that start together or not at all, and `nodes` is a gang with one task a node. The other keywords
+    are the options of `slotyard submit`.
     """
 
     def __init__(
@@ -32,6 +33,8 @@ class Command:
         entries: Iterable[object] | None = None,
         each_line: PathLike | None = None,
         throttle: int | None = None,
+        gang: int | None = None,
+        nodes: int | None = None,
         **options: Unpack[Options],
     ) -> None:
         self._options = options
@@ -47,6 +50,7 @@ class Command:
             _set_entries(vertex, entries if entries is not None else read_entries(each_line or ""))
         if throttle is not None:
             vertex.throttle = whole_number(throttle, "throttle", 1, limits.AMOUNT)
+        _set_gang(vertex, gang, nodes)
         vertex.command.argv.extend(map(escape, _arguments(argv, vertex.HasField("array"))))
         if array is not None and any("{entry}" in each for each in vertex.command.argv):
             raise InvalidRequest(
@@ -92,6 +96,15 @@ def _set_indexes(vertex: pb.Vertex, array: Iterable[int] | str) -> None:
     else:
         raise InvalidRequest(f'array: {array!r} is not a range, a list of indexes or text like "1-100"')
     vertex.array.ranges.extend(map(range_to_wire, indexes.ranges))
+
+
+def _set_gang(vertex: pb.Vertex, gang: int | None, nodes: int | None) -> None:
+    if gang is not None and nodes is not None:
+        raise InvalidRequest("give gang or nodes, not both: nodes is a gang with one task on each node")
+    if gang is not None:
+        vertex.gang.size = whole_number(gang, "gang", 1, limits.GANG)
+    elif nodes is not None:
+        vertex.gang.size, vertex.gang.one_per_node = whole_number(nodes, "nodes", 1, limits.GANG), True
 
 
 def _set_entries(vertex: pb.Vertex, entries: Iterable[object]) -> None:

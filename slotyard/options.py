@@ -24,6 +24,8 @@ class Options(TypedDict, total=False):
     """The options of `slotyard submit`. None means the default."""
 
     name: str | None
+    queue: str | None
+    priority: int | None
     key: str | None
     cpus: float | str | None
     memory: int | str | None
@@ -54,10 +56,13 @@ def spec_from(options: Options) -> pb.JobSpec:
     if options.get("scratch") and (options.get("upload") or options.get("cwd")):
         raise InvalidRequest("scratch runs in an empty directory, so it goes with neither upload nor cwd")
     spec = pb.JobSpec(wait_for_nodes=bool(options.get("wait_for_nodes")))
-    for field, text in (("name", options.get("name")), ("key", options.get("key"))):
-        if text is not None:
+    for field in ("name", "key", "queue"):
+        if (text := options.get(field)) is not None:
+            if not isinstance(text, str):
+                raise InvalidRequest(f"{field}: {text!r} must be a string")
             check_name(field, text)
             setattr(spec, field, text)
+    spec.priority = whole_number(options.get("priority") or 0, "priority", -(2**31), 2**31 - 1)
     if (max_fails := options.get("max_fails")) is not None:
         spec.max_fails = whole_number(max_fails, "max_fails", 0, limits.AMOUNT)
     vertex = spec.vertices.add()
@@ -91,8 +96,8 @@ def add_submitter(surroundings: pb.Surroundings, options: Options) -> Path | Non
 
 def whole_number(value: int, option: str, least: int, most: int) -> int:
     if isinstance(value, bool) or not hasattr(value, "__index__") or not least <= value <= most:
-        too_large = isinstance(value, int) and value > most
-        bounds = f"from {least} to {most:,}" if too_large else f"of {least} or more"
+        both = least < 0 or (isinstance(value, int) and value > most)
+        bounds = f"from {least:,} to {most:,}" if both else f"of {least} or more"
         raise InvalidRequest(f"{option}: {value!r} must be a whole number {bounds}")
     return int(value)
 

@@ -10,6 +10,7 @@ from google.protobuf.timestamp_pb2 import Timestamp
 from slotyard.resources import as_json
 from slotyard.states import JobState, TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.v1 import queues_pb2
 from slotyard.wire.values import resources_from_wire
 
 Amounts = dict[str, float]
@@ -56,6 +57,12 @@ class JobStatus:
     directory: str | None
     node_directories: dict[str, str]
     retry_of: int | None
+    priority: int
+    gang: int | None
+    """The number of its tasks, if they are a gang."""
+    preemptions: int
+    last_preemption: str | None
+    application: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -100,6 +107,48 @@ class NodeStatus:
     labels: dict[str, str]
     host: str
     warnings: list[str]
+    reserved: Amounts
+    """What is idle because it is held for the waiting applications in `reserved_for`."""
+    reserved_for: list[str]
+
+
+@dataclass(frozen=True, slots=True)
+class QueueStatus:
+    """A queue, by its full path. Its amounts include those of the queues below it."""
+
+    name: str
+    partition: str
+    state: str
+    leaf: bool
+    dynamic: bool
+    guaranteed: Amounts
+    max: Amounts
+    """Only what is limited."""
+    allocated: Amounts
+    pending: Amounts
+    borrowed: Amounts
+    max_applications: int | None
+    running_applications: int
+    applications: int
+
+
+@dataclass(frozen=True, slots=True)
+class ApplicationStatus:
+    """What holds resources in a queue: a job, or what a shim has added. `state` is such as "Accepted"."""
+
+    id: str
+    user: str
+    partition: str
+    queue: str | None
+    requested_queue: str | None
+    state: str
+    history: list[str]
+    allocations: list[Allocation]
+    allocated: Amounts
+    pending: Amounts
+    message: str | None
+    job: int | None
+    submitted: datetime | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,10 +169,7 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
             state.value: _time(job.timestamps[state]) for state in JobState if state in job.timestamps
         },
         tasks={state.value: job.tasks[state] for state in TaskState if state in job.tasks},
-        allocations=[
-            Allocation(each.id, each.node, _amounts(each.requested), _amounts(each.granted))
-            for each in job.allocations
-        ],
+        allocations=list(map(_allocation, job.allocations)),
         failures=[
             FailureGroup(
                 each.reason, each.message, each.count, each.indexes[:], each.node or None, each.stderr
@@ -136,6 +182,11 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         directory=job.directory or None,
         node_directories=dict(sorted(job.node_directories.items())),
         retry_of=job.retry_of or None,
+        priority=job.priority,
+        gang=job.gang or None,
+        preemptions=job.preemptions,
+        last_preemption=job.last_preemption or None,
+        application=job.application or None,
     )
 
 
@@ -171,7 +222,55 @@ def node_from_wire(node: pb.Node) -> NodeStatus:
         labels=dict(sorted(node.labels.items())),
         host=node.host,
         warnings=node.warnings[:],
+        reserved=_amounts(node.reserved),
+        reserved_for=node.reserved_for[:],
     )
+
+
+def queue_from_wire(queue: queues_pb2.Queue) -> QueueStatus:
+    return QueueStatus(
+        name=queue.name,
+        partition=queue.partition,
+        state=queue.state,
+        leaf=queue.leaf,
+        dynamic=queue.dynamic,
+        guaranteed=_amounts(queue.guaranteed),
+        max=_maximum(queue.max),
+        allocated=_amounts(queue.allocated),
+        pending=_amounts(queue.pending),
+        borrowed=_amounts(queue.borrowed),
+        max_applications=queue.max_applications or None,
+        running_applications=queue.running_applications,
+        applications=queue.applications,
+    )
+
+
+def application_from_wire(application: queues_pb2.Application) -> ApplicationStatus:
+    return ApplicationStatus(
+        id=application.id,
+        user=application.user,
+        partition=application.partition,
+        queue=application.queue or None,
+        requested_queue=application.requested_queue or None,
+        state=application.state,
+        history=application.history[:],
+        allocations=list(map(_allocation, application.allocations)),
+        allocated=_amounts(application.allocated),
+        pending=_amounts(application.pending),
+        message=application.message or None,
+        job=application.job or None,
+        submitted=_time(application.submitted) if application.HasField("submitted") else None,
+    )
+
+
+def _allocation(each: pb.Allocation) -> Allocation:
+    return Allocation(each.id, each.node, _amounts(each.requested), _amounts(each.granted))
+
+
+def _maximum(maximum: queues_pb2.Maximum) -> Amounts:
+    amounts = _amounts(pb.Resources(cpus=maximum.cpus, memory=maximum.memory))
+    limited = {name: amounts[name] for name in ("cpus", "memory") if maximum.HasField(name)}
+    return limited | dict(sorted(maximum.named.items()))
 
 
 def _amounts(resources: pb.Resources) -> Amounts:

@@ -67,6 +67,8 @@ class Attached:
             self._screen.close()
         for node, directory in () if self._temporary else status.node_directories.items():
             say(f"slotyard: job {status.id} ran in {directory} on {node}, where any files that it wrote stay")
+        if status.preemptions:
+            say(f"slotyard: job {status.id} was preempted in {wording.preemptions(status)}")
         if self._missing_output:
             complain("error", str(self._missing_output))
         if status.state == JobState.FINISHED:
@@ -103,9 +105,12 @@ class Attached:
         with suppress(SlotyardError, ValueError):
             if self._count > 1 and sys.stderr.isatty():
                 threading.Thread(target=self._show_progress, daemon=True).start()
-            said = ""
+            said, preemptions = "", 0
             while not over.wait(_EXPLAIN_AFTER_SECONDS):
-                if wording.job_word(self._job.status()) == "waiting":
+                status = self._job.status()
+                if status.preemptions > preemptions:
+                    said, preemptions = "", status.preemptions  # It waits anew, perhaps for the same cause.
+                if wording.job_word(status) == "waiting":
                     why = self._job.why()
                     if why.reason not in (said, "not-waiting"):
                         self._screen.say(f"slotyard: job {self._job.id} is waiting: {why.message}")

@@ -19,6 +19,12 @@ def _job_id(text: str) -> int:
     return int(text)
 
 
+def _job_or_application(text: str) -> str:
+    if not text.strip() or not text.isprintable():
+        raise typer.BadParameter(f"{text!r} is not the id of a job or an application")
+    return text.strip()
+
+
 AccessFile = Annotated[
     Path | None,
     typer.Option(
@@ -36,6 +42,12 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON.")]
 JobId = Annotated[int, typer.Argument(parser=_job_id, metavar="ID", help="The job's id.", show_default=False)]
 JobIds = Annotated[
     list[int], typer.Argument(parser=_job_id, metavar="ID...", help="The jobs' ids.", show_default=False)
+]
+JobOrApplication = Annotated[
+    str,
+    typer.Argument(
+        parser=_job_or_application, metavar="ID", help="A job's id, or an application's.", show_default=False
+    ),
 ]
 Task = Annotated[
     str | None, typer.Option("--task", metavar="INDEX", help="Only this task: an index, or VERTEX:INDEX.")

@@ -18,6 +18,7 @@ _MODULES: Final = {
     "submitting": ("run", "submit", "retry"),
     "following": ("wait", "logs", "cancel"),
     "reporting": ("status", "tasks", "why", "jobs", "nodes"),
+    "sharing": ("queues", "apps"),
     "applying": ("apply", "delete"),
     "configuring": ("config",),
     "local": ("up", "down"),
@@ -25,7 +26,14 @@ _MODULES: Final = {
     "shim_daemon": ("shim",),
 }
 _TAKE_A_COMMAND: Final = ("run", "submit")
-_NOTHING_TO_UNDO: Final = ("submit", "retry", *_MODULES["following"], *_MODULES["reporting"], "config")
+_NOTHING_TO_UNDO: Final = (
+    "submit",
+    "retry",
+    *_MODULES["following"],
+    *_MODULES["reporting"],
+    *_MODULES["sharing"],
+    "config",
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from slotyard.client import Client, session_of
+from slotyard.client import Client, Job, session_of
 from slotyard.errors import InvalidRequest
 from slotyard.sizes import format_size
 from slotyard.states import JobState
@@ -13,30 +13,28 @@ from slotyard.status import NodeStatus, TaskStatus, task_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import task_state_to_wire
 from slotyard_cli import wording
-from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json
+from slotyard_cli.applications import Application, find
+from slotyard_cli.flags import AccessFile, Address, Debug, JobId, JobOrApplication, Json
 from slotyard_cli.terminal import complain, plain, print_json, print_json_array, print_table, say
 
 
 def status(
-    job: JobId, json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+    id: JobOrApplication,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
 ) -> None:
-    """Show a job, with its failures grouped by cause.
+    """Show a job, with its failures grouped by cause, or an application.
 
     Example: slotyard status 17
     """
     with Client(access, address=address) as client:
-        handle = client.job(job)
-        found = handle.status()
+        found = find(client, id)
         if json:
-            print_json(found)
+            print_json(found.status())
             return
-        details = wording.job_details(found)
-        if wording.job_word(found) == "waiting":
-            details.insert(1, ("why", handle.why().message))
-    lines = [f"job {found.id}: {found.name}"]
-    lines += [f"  {name:<10} " + value.replace("\n", "\n" + " " * 13) for name, value in details]
-    if found.failures:
-        lines += ["", *wording.failure_report(found, with_stderr=True), *wording.next_steps(found)]
+        lines = _application_lines(found) if isinstance(found, Application) else _job_lines(found)
     print(plain("\n".join(lines)))
 
 
@@ -74,14 +72,18 @@ def tasks(
 
 
 def why(
-    job: JobId, json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+    id: JobOrApplication,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
 ) -> None:
-    """Say why a job's tasks are waiting.
+    """Say why a job or an application is waiting.
 
     Example: slotyard why 17
     """
     with Client(access, address=address) as client:
-        explanation = client.job(job).why()
+        explanation = find(client, id).why()
     if json:
         print_json(explanation)
     else:
@@ -111,6 +113,7 @@ def jobs(
             str(job.id),
             job.name,
             job.user,
+            job.queue,
             wording.job_word(job),
             wording.local_time(job.timestamps[JobState.CREATED]),
             wording.elapsed(job),
@@ -118,13 +121,13 @@ def jobs(
         ]
         for job in found
     ]
-    print_table(["ID", "NAME", "USER", "STATE", "SUBMITTED", "TIME", "TASKS"], rows)
+    print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "SUBMITTED", "TIME", "TASKS"], rows)
 
 
 def nodes(
     json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
 ) -> None:
-    """List the nodes, with how much of each is reserved.
+    """List the nodes, with how much of each is held, and what is reserved for waiting work.
 
     Example: slotyard nodes --json
     """
@@ -133,13 +136,36 @@ def nodes(
     if json:
         print_json_array(found)
         return
-    print_table(
-        ["NAME", "STATE", "CPUS HELD", "MEMORY HELD", "RESOURCES", "LABELS", "ENFORCEMENT"],
-        map(_node_row, found),
-    )
+    headings = ["NAME", "STATE", "CPUS HELD", "MEMORY HELD", "RESOURCES", "LABELS", "ENFORCEMENT", "RESERVED"]
+    if not any(node.reserved_for for node in found):
+        headings.pop()
+    print_table(headings, (_node_row(node)[: len(headings)] for node in found))
     for node in found:
         for warning in node.warnings:
             complain("warning", f"{node.name}: {warning}")
+
+
+def _job_lines(job: Job) -> list[str]:
+    found = job.status()
+    details = wording.job_details(found)
+    if wording.job_word(found) == "waiting":
+        details.insert(1, ("why", job.why().message))
+    lines = [f"job {found.id}: {found.name}", *_detail_lines(details)]
+    if found.failures:
+        lines += ["", *wording.failure_report(found, with_stderr=True), *wording.next_steps(found)]
+    return lines
+
+
+def _application_lines(application: Application) -> list[str]:
+    found = application.status()
+    details = wording.application_details(found)
+    if any(found.pending.values()):
+        details.insert(1, ("why", application.why().message))
+    return [f"application {found.id}", *_detail_lines(details)]
+
+
+def _detail_lines(details: list[tuple[str, str]]) -> list[str]:
+    return [f"  {name:<10} " + value.replace("\n", "\n" + " " * 13) for name, value in details]
 
 
 def _states_called(word: str) -> list[str]:
@@ -183,4 +209,5 @@ def _node_row(node: NodeStatus) -> list[str]:
         " ".join(f"{name}={used.get(name, 0)}/{offered[name]}" for name in named),
         " ".join(f"{label}={value}" for label, value in node.labels.items()),
         node.enforcement,
+        f"{wording.resources(node.reserved)} for {', '.join(node.reserved_for)}" if node.reserved_for else "",
     ]

@@ -16,14 +16,23 @@ _SHORT: Final = {
     "-e": "--error",
     "-D": "--chdir",
     "-C": "--constraint",
+    "-p": "--partition",
+    "-N": "--nodes",
+    "-n": "--ntasks",
+    "-A": "--account",
+    "-q": "--qos",
 }
 _SAME_VALUE: Final = {
     "--job-name": "--name",
     "--cpus-per-task": "--cpus",
     "--array": "--array",
     "--chdir": "--cwd",
+    "--partition": "--queue",
+    "--priority": "--priority",
 }
+_GANGS: Final = {"--nodes": "--nodes", "--ntasks": "--gang"}
 _ADVICE: Final = {
+    "--account": "--queue QUEUE",
     "--constraint": "--require LABEL=VALUE",
     "--error": "--output, which gets standard error too",
     "--export": "--env NAME=VALUE and --clean-env",
@@ -31,6 +40,9 @@ _ADVICE: Final = {
     "--licenses": "--resource NAME=AMOUNT",
     "--mem-per-cpu": "--memory, for the whole task",
     "--no-requeue": "--no-requeue",
+    "--nodes": "--nodes N, with one number",
+    "--ntasks-per-node": "--nodes N, with a launcher such as torchrun on each node",
+    "--qos": "--queue QUEUE and --priority N",
     "--requeue": "no flag, since it is the default",
     "--signal": "--signal and --grace",
 }
@@ -40,6 +52,11 @@ _VARIABLES: Final = {
     "SLURM_ARRAY_TASK_ID": "SLOTYARD_TASK_INDEX",
     "SLURM_CPUS_PER_TASK": "SLOTYARD_CPUS",
     "SLURM_JOB_ID": "SLOTYARD_JOB_ID",
+    "SLURM_LOCALID": "LOCAL_RANK",
+    "SLURM_NODEID": "NODE_RANK",
+    "SLURM_NTASKS": "WORLD_SIZE",
+    "SLURM_PROCID": "RANK",
+    "SLURM_JOB_NODELIST": "MASTER_ADDR",
     "SLURM_SUBMIT_DIR": "PWD",
 }
 
@@ -58,7 +75,7 @@ def sbatch_warning(command: Sequence[str], directory: str) -> str | None:
         lines += [
             f"{script} uses {name}, which is not set; use {instead}"
             for name, instead in _VARIABLES.items()
-            if name in text and instead not in text
+            if re.search(rf"{name}\b", text) and not re.search(rf"\b{instead}\b", text)
         ]
         if lines:
             return "\n".join(lines)
@@ -108,6 +125,12 @@ def _translate(flag: str, value: str) -> str:
         units = "hms" if time[1] or len(parts) == 3 else "ms"
         spans = [(time[1] or "0", "d"), *zip(parts, units, strict=False)]
         return "--time " + ("".join(f"{int(count)}{unit}" for count, unit in spans if int(count)) or "TIME")
+    if flag in _GANGS and re.fullmatch(r"[0-9]+", value):
+        # Slurm runs the script once, and leaves starting the other tasks to srun.
+        gang = f"{_GANGS[flag]} {value}, which runs the script in each task, with no srun"
+        return "no flag, since it is the default" if value == "1" else gang
+    if flag == "--nice" and re.fullmatch(r"-?[0-9]{0,10}", value) and value != "-":
+        return f"--priority {-int(value or 100)}"
     if flag == "--output":
         return "--output " + shlex.quote(re.sub("%[jA]", "{job}", value).replace("%a", "{index}"))
     return _ADVICE.get(

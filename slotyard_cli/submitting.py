@@ -43,6 +43,12 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             typer.Argument(metavar="-- COMMAND...", help="Run without a shell.", show_default=False),
         ] = None,
         name: Annotated[str | None, _text("--name", metavar="NAME", help="The name in listings.")] = None,
+        queue: Annotated[
+            str | None, _text("--queue", metavar="QUEUE", help="The queue to ask for, such as root.ml.")
+        ] = None,
+        priority: Annotated[
+            int, _text("--priority", metavar="N", help="Higher goes first. It may be negative. [default: 0]")
+        ] = 0,
         key: Annotated[
             str | None, _text("--key", metavar="KEY", help="The same key never makes a second job.")
         ] = None,
@@ -81,6 +87,13 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
         throttle: Annotated[
             int | None, _text("--throttle", metavar="N", help="The most tasks that run at once.")
         ] = None,
+        gang: Annotated[
+            int | None,
+            _text("--gang", metavar="N", help="N tasks that start together, with RANK and MASTER_ADDR set."),
+        ] = None,
+        nodes: Annotated[
+            int | None, _text("--nodes", metavar="N", help="A gang with one task on each of N nodes.")
+        ] = None,
         time: Time = None,
         retries: Annotated[
             int, _text("--retries", metavar="N", help="Run a failed task again, this many times.")
@@ -90,7 +103,10 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             _text("--max-fails", metavar="N", help="Cancel the rest once more than N tasks have failed."),
         ] = None,
         no_requeue: Annotated[
-            bool, typer.Option("--no-requeue", help="Never start a task twice, even if its node is lost.")
+            bool,
+            typer.Option(
+                "--no-requeue", help="Never start a task twice, even if it is preempted or loses its node."
+            ),
         ] = False,
         signal: Annotated[
             str | None,
@@ -129,7 +145,11 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             array=array,
             entries=None if each_line is None else _entries(each_line),
             throttle=throttle,
+            gang=gang,
+            nodes=nodes,
             name=name,
+            queue=queue,
+            priority=priority,
             key=key,
             cpus=cpus,
             memory=memory,

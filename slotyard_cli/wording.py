@@ -3,7 +3,7 @@
 import re
 import shlex
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
 
@@ -11,7 +11,7 @@ from slotyard.client import how_it_ended
 from slotyard.durations import format_duration
 from slotyard.resources import MEMORY, VCORE, describe
 from slotyard.states import ENDED, JobState, TaskState
-from slotyard.status import JobStatus
+from slotyard.status import Allocation, ApplicationStatus, JobStatus
 
 TASK_WORDS: Final[Mapping[str, str]] = {
     TaskState.FINISHED: "finished",
@@ -70,22 +70,54 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         "frozen": "frozen, as it was uploaded",
         "none": "none; each task starts in an empty directory",
     }
-    nodes = Counter(allocation.node for allocation in job.allocations)
     details = [
         ("state", job_word(job)),
         ("error", job.error or ""),
         ("tasks", task_counts(job)),
+        ("gang", f"{job.gang:,} task{'s' * (job.gang != 1)}, started together" if job.gang else ""),
+        ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),
         ("each task", resources(job.resources)),
-        ("slots", ", ".join(f"{count} on {node}" for node, count in sorted(nodes.items()))),
+        ("slots", _by_node(job.allocations)),
         ("code", code.get(job.code, job.code)),
         *(("files", f"on {node}, in {directory}") for node, directory in job.node_directories.items()),
         ("user", f"{job.user}, in queue {job.queue}"),
+        ("priority", str(job.priority or "")),
         ("retry of", f"job {job.retry_of}" if job.retry_of else ""),
         ("submitted", local_time(job.timestamps[JobState.CREATED])),
         ("took" if job.state in ENDED else "age", elapsed(job)),
     ]
     return [(name, value) for name, value in details if value]
+
+
+def application_details(application: ApplicationStatus) -> list[tuple[str, str]]:
+    queue, asked = application.queue, application.requested_queue
+    elsewhere = f" (it asked for {asked})" if asked and queue not in (asked, f"root.{asked}") else ""
+    details = [
+        ("state", application.state),
+        ("message", application.message or ""),
+        ("history", ", ".join(application.history)),
+        ("holds", resources(application.allocated)),
+        ("slots", _by_node(application.allocations)),
+        ("waits for", resources(application.pending) if any(application.pending.values()) else ""),
+        ("user", application.user),
+        ("queue", (queue or "none") + elsewhere),
+        ("partition", application.partition),
+        ("job", str(application.job or "")),
+        ("submitted", local_time(application.submitted) if application.submitted else ""),
+    ]
+    return [(name, value) for name, value in details if value]
+
+
+def preemptions(job: JobStatus) -> str:
+    if not job.preemptions:
+        return ""
+    return f"{job.preemptions:,} attempt{'s' * (job.preemptions != 1)}; the latest: {job.last_preemption}"
+
+
+def _by_node(allocations: Sequence[Allocation]) -> str:
+    nodes = Counter(allocation.node for allocation in allocations)
+    return ", ".join(f"{count} on {node}" for node, count in sorted(nodes.items()))
 
 
 def failure_report(job: JobStatus, with_stderr: bool) -> list[str]:

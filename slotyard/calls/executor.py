@@ -60,6 +60,10 @@ class Executor(futures.Executor):
             raise TypeError("initializer must be a callable")
         if client is not None and not isinstance(client, Client):
             raise TypeError(f"client must be a Client, not {type(client).__name__}")
+        if {"gang", "nodes"} & options.keys():
+            raise InvalidRequest(
+                "an Executor's calls start one by one, so it cannot be a gang; use a Command"
+            )
         self._max_workers = max_workers or processes.usable_cpus()  # Dask and others read this from any pool.
         self._packer = Packer(initializer, tuple(initargs))
         spec = spec_from(options)

@@ -23,6 +23,7 @@ def check_spec(spec: pb.JobSpec) -> None:
         )
     check_name("name", spec.name)
     check_name("key", spec.key)
+    check_name("queue", spec.queue)
     if spec.max_fails < 0:
         raise InvalidRequest("max_fails must be 0 or more")
     if len(spec.vertices) != 1:
@@ -40,6 +41,8 @@ def check_spec(spec: pb.JobSpec) -> None:
     for label, value in vertex.require.items():
         check_word("the label", label)
         check_name(f"the value of label {label}", value)
+    if vertex.HasField("gang"):
+        _check_gang(spec, vertex)
     _check_work(vertex)
     check_resources(vertex.resources)
     _check_ending(vertex.ending)
@@ -79,7 +82,7 @@ def indexes_of(vertex: pb.Vertex) -> Indexes:
     """The indexes of a command's tasks."""
     array = vertex.array
     if not vertex.HasField("array"):
-        return Indexes([range(1)])
+        return Indexes([range(vertex.gang.size or 1)])
     if any(part.step < 0 or part.last < part.first for part in array.ranges):
         raise InvalidRequest("each range of an array must count upwards")
     ranges = [range(part.first, part.last + 1, part.step or 1) for part in array.ranges]
@@ -87,6 +90,25 @@ def indexes_of(vertex: pb.Vertex) -> Indexes:
     if array.entries and len(array.entries) != len(indexes):
         raise InvalidRequest(f"the array has {len(indexes):,} indexes and {len(array.entries):,} entries")
     return indexes
+
+
+def _check_gang(spec: pb.JobSpec, vertex: pb.Vertex) -> None:
+    if not 1 <= vertex.gang.size <= limits.GANG:
+        raise InvalidRequest(
+            f"a gang has from 1 task to the limit of {limits.GANG:,}, not {vertex.gang.size:,}"
+        )
+    if vertex.HasField("calls"):
+        raise InvalidRequest("an Executor's calls start one by one, so it cannot be a gang; use a Command")
+    if vertex.HasField("array"):
+        raise InvalidRequest(
+            "a gang's tasks are numbered from 0, so it goes with neither array nor each-line"
+        )
+    if vertex.throttle:
+        raise InvalidRequest("a gang's tasks all run at once, so it cannot have a throttle")
+    if spec.HasField("max_fails"):
+        raise InvalidRequest("one failure stops a whole gang, so it cannot have max-fails; use retries")
+    if any("{entry}" in argument for argument in vertex.command.argv):
+        raise InvalidRequest("the command uses {entry}, but a gang has only indexes; use {index}")
 
 
 def _check_work(vertex: pb.Vertex) -> None:
