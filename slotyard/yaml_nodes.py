@@ -70,9 +70,9 @@ def parse(text: str) -> list[Node]:
         # The loader written in C would overflow the stack on deep nesting.
         composed = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark or error.context_mark
-        hint = " (indent with spaces, not tabs)" if "'\\t'" in str(error.problem) else ""
-        raise YamlError(mark.line + 1 if mark else 0, f"this is not YAML: {error.problem}{hint}") from None
+        raise _syntax_error(error) from None
+    except (ValueError, OverflowError):
+        raise YamlError(0, "this is not YAML: an escape or a directive has a number too large") from None
     except yaml.reader.ReaderError as error:
         raise YamlError(
             text.count("\n", 0, error.position) + 1, "this line has a control character"
@@ -92,6 +92,30 @@ def suggest(word: str, known: list[str]) -> str:
     )
 
 
+def _syntax_error(error: yaml.MarkedYAMLError) -> YamlError:
+    mark, opening = error.problem_mark or error.context_mark, error.context_mark
+    context, problem = str(error.context), str(error.problem)
+    if "'\\t'" in problem:
+        hint = " (indent with spaces, not tabs)"
+    elif "alias" in context or "alias" in problem:
+        hint = "\nput quotes around text that starts with *, as in '*'"
+    elif opening and ("quoted" in context or "flow" in context):
+        hint = f"\ncheck the quotes and brackets from line {opening.line + 1} on"
+    elif opening and "simple key" in context:
+        mark, hint = opening, "\na key needs a colon and a space after it"
+    else:
+        hint = "\ncheck the indentation here, and the colon on the line before"
+    return YamlError(mark.line + 1 if mark else 0, f"this is not YAML: {problem[:200]}{hint}")
+
+
+def _whole_characters(text: str, line: int) -> str:
+    """Joins the halves that JSON's escapes cut a character into. Half of one could be sent nowhere."""
+    try:
+        return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
+    except UnicodeError:
+        raise YamlError(line, "this line has an escape for half of a character") from None
+
+
 class _Converter:
     def __init__(self) -> None:
         self._values = 0
@@ -107,7 +131,7 @@ class _Converter:
             return Items(line, [self.convert(item, depth + 1) for item in node.value])
         if isinstance(node, yaml.MappingNode):
             return Pairs(line, self._pairs(node, depth + 1))
-        return Scalar(line, node.value, node.tag.rpartition(":")[2])
+        return Scalar(line, _whole_characters(node.value, line), node.tag.rpartition(":")[2])
 
     def _pairs(self, node: yaml.MappingNode, depth: int) -> list[tuple[Scalar, Node]]:
         own: list[tuple[Scalar, Node]] = []

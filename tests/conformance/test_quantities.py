@@ -1,0 +1,14 @@
+import pytest
+
+from jobmanager.config.quantities import InvalidQuantity, QuantityOverflow, parse_quantity
+from tests.conformance.cases import cases
+
+
+@cases("quantities.json")
+def test_quantity(case):
+    if "error" not in case:
+        assert parse_quantity(case["resource"], case["text"]) == case["value"]
+        return
+    with pytest.raises(InvalidQuantity) as raised:
+        parse_quantity(case["resource"], case["text"])
+    assert ("overflow" if raised.type is QuantityOverflow else "invalid") == case["error"]
