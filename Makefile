@@ -9,11 +9,12 @@ BIN := $(CURDIR)/.venv/bin
 # With it set, every daemon and runner would compile the whole project again at each start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test lint protos bench compose-up compose-down
+.PHONY: help run test conformance lint protos bench compose-up compose-down
 
 help:
 	@echo 'make run            run the examples on a temporary local cluster'
 	@echo 'make test           run the tests; ARGS="-k logs" goes to pytest'
+	@echo 'make conformance    run the cases in ../shared/cases/yunikorn; ARGS goes to pytest'
 	@echo 'make lint           check style, types and the direction of imports'
 	@echo 'make protos         regenerate slotyard/wire/v1 from protos/'
 	@echo 'make bench          measure beside Ray and Dask; ARGS="calls" goes to the benchmarks'
@@ -32,6 +33,9 @@ run: .venv/.installed
 
 test: .venv/.installed
 	"$(BIN)/python" -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+
+conformance: .venv/.installed
+	"$(BIN)/python" -m pytest tests/conformance $(ARGS)
 
 lint: .venv/.installed
 	"$(BIN)/ruff" check .
