@@ -135,6 +135,13 @@ class Cluster:
     def json(self, *arguments):
         return json.loads(self.cli(*arguments, "--json").stdout)
 
+    def settle(self):
+        """Ends the jobs that a test has left on a cluster that it shares."""
+        with self._connect() as client:
+            for job in client.jobs(ended=0):
+                client.job(job.id).cancel()
+        self.assert_settled()
+
     def assert_settled(self):
         """What must hold after every scenario: all has ended, nothing is held, and new work runs."""
         with self._connect() as client:

@@ -51,7 +51,4 @@ def shared(_session_cluster):
     node1 has the label disk=ssd and one `licence`; node2 has disk=hdd.
     """
     yield _session_cluster
-    with _session_cluster.client() as client:
-        for job in client.jobs(ended=0):
-            client.job(job.id).cancel()
-    _session_cluster.assert_settled()
+    _session_cluster.settle()
