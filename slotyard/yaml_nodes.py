@@ -70,7 +70,7 @@ def parse(text: str) -> list[Node]:
         # The loader written in C would overflow the stack on deep nesting.
         composed = list(yaml.compose_all(text, yaml.SafeLoader))
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
+        raise _syntax_error(error, text) from None
     except (ValueError, OverflowError):
         raise YamlError(0, "this is not YAML: an escape or a directive has a number too large") from None
     except yaml.reader.ReaderError as error:
@@ -92,11 +92,16 @@ def suggest(word: str, known: list[str]) -> str:
     )
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> YamlError:
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> YamlError:
     mark, opening = error.problem_mark or error.context_mark, error.context_mark
     context, problem = str(error.context), str(error.problem)
     if "'\\t'" in problem:
         hint = " (indent with spaces, not tabs)"
+    elif mark and (space := text.rfind("\xa0", 0, mark.index + 200)) >= 0:
+        line = text.count("\n", 0, space) + 1
+        hint = f"\nline {line} has a no-break space, which YAML takes for a letter; type a plain one"
+    elif "cannot start any token" in problem:
+        hint = "\nremove it, or put quotes around the text"
     elif "alias" in context or "alias" in problem:
         hint = "\nput quotes around text that starts with *, as in '*'"
     elif opening and ("quoted" in context or "flow" in context):

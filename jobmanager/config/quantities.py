@@ -78,6 +78,9 @@ def read_amounts(owner: Section, key: str) -> Written:
         if not name or len(name) > limits.NAME_LENGTH:
             section.refuse(name, f"needs a resource's name of 1 to {limits.NAME_LENGTH} characters")
             continue
+        if ":" in name and not section.has(name):
+            section.refuse(name, "has no amount\nput a space after the colon")
+            continue
         warn_if_misnamed(section, name)
         try:
             amounts[name] = parse_quantity(name, section.text(name))
