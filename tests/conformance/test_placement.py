@@ -1,15 +1,19 @@
 from jobmanager.config.loading import load
-from jobmanager.core.placement import Applicant, Rejection, place
+from jobmanager.core.objects import Submission
+from jobmanager.core.placement import Applicant
+from jobmanager.core.rmproxy import RMProxy
+from jobmanager.core.states import ApplicationState
 from tests.conformance.cases import as_yaml, cases
-from tests.unit.jobmanager.queue_files import placeable
 
 
 @cases("placement.json")
 def test_placement(case):
-    partition = load(as_yaml(case["config"])).config.partitions[0]
+    core = RMProxy(config=load(as_yaml(case["config"])).config)
     asked = case["application"]
     applicant = Applicant(asked["user"], tuple(asked["groups"]), asked["queue"], asked["tags"])
 
-    found = place(applicant, partition.rules, placeable(partition.root))
+    application = core.add_application(core.home, Submission("app", applicant))
 
-    assert ({"rejected": True} if isinstance(found, Rejection) else {"queue": found}) == case["expect"], found
+    rejected = application.state is ApplicationState.REJECTED
+    found = {"rejected": True} if rejected else {"queue": application.queue.path}
+    assert found == case["expect"], application.message
