@@ -1,4 +1,4 @@
-# A JobManager and two TaskManagers. `make compose-up` starts them, and hands this machine an access file.
+# A JobManager, two TaskManagers and a shim. `make compose-up` starts them, and writes an access file here.
 name: slotyard
 
 x-daemon: &daemon
@@ -58,8 +58,27 @@ services:
       - taskmanager-2:/var/lib/slotyard
       - access:/run/slotyard:ro
 
+  # It runs what `slotyard apply` is given. The JobManager's journal holds all of its state.
+  shim:
+    <<: *daemon
+    hostname: shim
+    command: [slotyard, shim]
+    environment:
+      SLOTYARD_HOME: /var/lib/slotyard
+      SLOTYARD_ACCESS: /run/slotyard/access.json
+    volumes:
+      - shim:/var/lib/slotyard
+      - access:/run/slotyard:ro
+    healthcheck:
+      <<: *health
+      test: [CMD, slotyard, shim, --check]
+    depends_on:
+      jobmanager:
+        condition: service_healthy
+
 volumes:
   access:
   jobmanager:
+  shim:
   taskmanager-1:
   taskmanager-2:

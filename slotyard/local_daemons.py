@@ -1,17 +1,18 @@
-"""Starts a JobManager and TaskManagers on this machine, each as a process of its own."""
+"""Starts a JobManager, TaskManagers and perhaps a shim on this machine, each as a process of its own."""
 
 import os
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from pathlib import Path
 from typing import Final
 
 from slotyard import processes
-from slotyard.errors import ClusterUnavailable
+from slotyard.errors import ClusterUnavailable, InvalidRequest
 from slotyard.options import whole_number
+from slotyard.wire import channels
 from slotyard.wire.access import read_access
 from slotyard.wire.session import Session
 from slotyard.wire.v1 import jobs_pb2
@@ -32,14 +33,18 @@ class LocalDaemons:
         shared_out = max(1, processes.usable_cpus() // max(count, 1))
         self._slots = shared_out if slots is None else whole_number(slots, "slots", 1, 1_000_000)
 
-    def start(self) -> None:
+    def start(self, queues: Path | None = None, cluster_id: str | None = None, shim: bool = False) -> None:
         """Returns once every TaskManager has registered. They start together, since each keeps trying."""
         (self._directory / "logs").mkdir(mode=0o700, parents=True, exist_ok=True)
+        flags = [f"--queues={queues.expanduser().absolute()}"] if queues else []
+        flags += [] if cluster_id is None else [f"--cluster-id={cluster_id}"]
         try:
-            self._spawn("jobmanager", ["jobmanager", "--state-dir", str(self._directory)])
+            self._spawn("jobmanager", ["jobmanager", "--state-dir", str(self._directory), *flags])
             for name in self.nodes:
                 self.start_taskmanager(name)
-            self._await_ready()
+            if shim:
+                self.start_shim()
+            self._await(self._all_registered)
         except BaseException:
             self.stop()
             raise
@@ -49,9 +54,27 @@ class LocalDaemons:
         flags = ["--name", name, "--slots", str(self._slots), "--state-dir", str(state_dir)]
         self._spawn(name, ["taskmanager", *flags, "--access", str(self.access_file)])
 
+    def start_shim(self) -> None:
+        """Returns once it is connected."""
+        flags = ["--state-dir", str(self._directory / "shim"), "--access", str(self.access_file)]
+        self._spawn("shim", ["shim", *flags])
+        self._await(self.has_shim)
+
+    def has_shim(self) -> bool:
+        from slotyard.wire.v1 import shim_pb2, shim_pb2_grpc
+
+        with (
+            suppress(ClusterUnavailable),
+            closing(Session(read_access(self.access_file), 0)) as session,
+            channels.open_channel(session.access) as channel,
+        ):
+            stub = shim_pb2_grpc.ManifestsStub(channel)
+            return session.call(stub.GetShim, shim_pb2.GetShimRequest()).connected
+        return False
+
     def stop(self) -> None:
-        """TaskManagers go first, so that the JobManager hears what became of their tasks."""
-        for names in (self.nodes, ["jobmanager"]):
+        """TaskManagers go before the JobManager, so that it hears what became of their tasks."""
+        for names in (["shim", *self.nodes], ["jobmanager"]):
             running = [self.processes.pop(name) for name in names if name in self.processes]
             for process in running:
                 process.terminate()
@@ -82,14 +105,13 @@ class LocalDaemons:
                 start_new_session=True,
             )
 
-    def _await_ready(self) -> None:
+    def _await(self, ready: Callable[[], bool]) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not self._all_registered():
+        while not ready():
             for name, process in self.processes.items():
                 if process.poll() is not None:
-                    raise ClusterUnavailable(
-                        f"the local cluster's {name} did not start: {self._last_words(name)}"
-                    )
+                    error = InvalidRequest if process.returncode == 2 else ClusterUnavailable
+                    raise error(f"the local cluster's {name} did not start: {self._last_words(name)}")
             if time.monotonic() > deadline:
                 raise ClusterUnavailable(
                     f"the local cluster was not ready after {START_SECONDS} s: "

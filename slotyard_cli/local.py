@@ -3,17 +3,18 @@
 import json
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import psutil
 import typer
 
-from slotyard.errors import Refused
+from slotyard.errors import InvalidRequest, Refused
 from slotyard.files import lock_state_directory, write_private
 from slotyard.local_daemons import STOP_SECONDS, LocalDaemons
 from slotyard.wire.access import home, read_access
 from slotyard_cli.flags import Debug
-from slotyard_cli.terminal import say
+from slotyard_cli.terminal import complain, say
 
 
 def up(
@@ -22,20 +23,25 @@ def up(
         int | None,
         typer.Option(metavar="N", help="The CPUs that each offers. [default: a share of the cores]"),
     ] = None,
+    queues: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The queues.yaml that describes how teams share it.")
+    ] = None,
+    cluster_id: Annotated[
+        str | None, typer.Option(metavar="ID", help="The cluster's name. [default: local]")
+    ] = None,
     debug: Debug = False,
 ) -> None:
-    """Start a cluster on this machine, in the background. Its files are in $SLOTYARD_HOME.
+    """Start a cluster with a shim on this machine, in the background. Its files are in $SLOTYARD_HOME.
 
     Example: slotyard up --taskmanagers 2 --slots 4
     """
     daemons = LocalDaemons(home(), taskmanagers, slots)
+    if queues:
+        _check_queues(queues)
     lock_state_directory(home(), "up", "wait until it is done")
     running = _running()
-    if "jobmanager" in running and len(running) == len(_recorded()):
-        say(
-            f"the cluster is already up, at {read_access(daemons.access_file).address}; to change it, first "
-            "run `slotyard down`"
-        )
+    if "jobmanager" in running and _recorded().keys() - running.keys() <= {"shim"}:
+        _leave_up(daemons, running, queues)
         return
     if daemons.access_file.exists() and not (home() / "identity.json").exists():
         raise Refused(
@@ -43,21 +49,17 @@ def up(
             "move it, or set SLOTYARD_HOME to another directory"
         )
     _stop(running)
-    daemons.start()
-    started = {
-        name: [process.pid, _birth(psutil.Process(process.pid))]
-        for name, process in daemons.processes.items()
-    }
-    write_private(home() / "up.json", json.dumps(started))
+    daemons.start(queues, cluster_id, shim=True)
+    _record(daemons, {})
     nodes = f"{taskmanagers} TaskManager{'s' * (taskmanagers != 1)}"
     say(
-        f"the cluster is up at {read_access(daemons.access_file).address}, with {nodes}; stop it with "
-        "`slotyard down`"
+        f"the cluster is up at {read_access(daemons.access_file).address}, with {nodes} and a shim; stop it "
+        "with `slotyard down`"
     )
 
 
 def down(debug: Debug = False) -> None:
-    """Stop the cluster that `up` started. Unfinished jobs go on at the next `up`.
+    """Stop the cluster that `up` started. Unfinished jobs and pods go on at the next `up`.
 
     Example: slotyard down
     """
@@ -70,6 +72,36 @@ def down(debug: Debug = False) -> None:
     for name in ("access.json", "up.json"):
         (home() / name).unlink(missing_ok=True)
     say("the cluster is down")
+
+
+def _check_queues(file: Path) -> None:
+    from jobmanager.config.loading import format_problem, load
+    from slotyard.yaml_nodes import read_text
+
+    loaded = load(read_text(file.expanduser()))
+    for each in loaded.problems:
+        complain("warning" if each.warning else "error", format_problem(str(file), each.line, each.message))
+    if loaded.config is None:
+        raise InvalidRequest(f"{file} has errors, so nothing was started")
+
+
+def _leave_up(daemons: LocalDaemons, running: dict[str, psutil.Process], queues: Path | None) -> None:
+    """A shim that has died is replaced alone, which disturbs no running process."""
+    if "shim" not in running and not daemons.has_shim():
+        daemons.start_shim()
+        _record(daemons, running)
+        say("the shim had stopped, and has been started again")
+    change = f"change its queues with `slotyard config apply {queues}`" if queues else ""
+    say(
+        f"the cluster is already up, at {read_access(daemons.access_file).address}; "
+        + (change or "to change it, first run `slotyard down`")
+    )
+
+
+def _record(daemons: LocalDaemons, running: dict[str, psutil.Process]) -> None:
+    started = {name: psutil.Process(process.pid) for name, process in daemons.processes.items()}
+    record = {name: [process.pid, _birth(process)] for name, process in (running | started).items()}
+    write_private(home() / "up.json", json.dumps(record))
 
 
 def _recorded() -> dict[str, list[float]]:
@@ -95,7 +127,7 @@ def _running() -> dict[str, psutil.Process]:
 
 
 def _stop(running: dict[str, psutil.Process]) -> None:
-    """TaskManagers go first, so that the JobManager hears what became of their tasks."""
+    """The JobManager goes last, so that it hears what became of the TaskManagers' tasks."""
     for last in (False, True):
         group = [process for name, process in running.items() if (name == "jobmanager") == last]
         for process in group:

@@ -1,0 +1,178 @@
+"""The manifests that have been applied and what has become of their pods, kept in the journal."""
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Final
+
+from jobmanager.runtime import Runtime
+from jobmanager.scheduling.records import Erased, Stored
+from slotyard import limits
+from slotyard.errors import NotFound, Refused
+from slotyard.manifests.encoding import decode, encode
+from slotyard.manifests.model import FINAL_PHASES, PODS, Phase, Workload
+from slotyard.wire.v1 import shim_pb2 as pb
+
+_MANIFEST: Final = "manifest"
+_POD: Final = "pod"
+_BYTES: Final = 64 * limits.MIB
+"""Of all manifests, which reach a shim in one message."""
+_MESSAGE_CHARACTERS: Final = 1000
+
+
+@dataclass(slots=True)
+class Manifest:
+    workload: Workload
+    stored: pb.StoredManifest
+    pods: dict[str, pb.PodStatus]
+
+
+@dataclass(eq=False, slots=True)
+class Watcher:
+    """A connected shim, and the manifests that it has yet to hear about."""
+
+    changed: dict[str, None]
+    due: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class ManifestStore:
+    """A change is made at once, and is durable after `runtime.durable()`."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.manifests: dict[str, Manifest] = {}
+        self.watchers: set[Watcher] = set()
+        self._runtime = runtime
+        self._owners: dict[str, Manifest] = {}
+        self._revisions = (f"{runtime.journal.epoch}.{number}" for number in count(1))
+        self._news = asyncio.Event()
+
+    async def recover(self) -> None:
+        journal = self._runtime.journal
+        for data in (await journal.read(lambda reader: reader.documents(_MANIFEST))).values():
+            stored = pb.StoredManifest.FromString(data)
+            self._put(decode(stored.workload), stored)
+        for key, data in (await journal.read(lambda reader: reader.documents(_POD))).items():
+            self._owners[key].pods[key].ParseFromString(data)
+
+    def find_pod(self, key: str) -> tuple[Manifest, pb.PodStatus] | None:
+        return (self._owners[key], self._owners[key].pods[key]) if key in self._owners else None
+
+    def apply(self, workloads: Sequence[Workload], user: str) -> list[str]:
+        """All of them or none. Returns how each has changed."""
+        encoded = {each.name: encode(each) for each in workloads}
+        kept = [each for name, each in self.manifests.items() if name not in encoded]
+        pods = sum(len(each.pods) for each in kept) + sum(each.replicas for each in workloads)
+        size = sum(each.stored.ByteSize() for each in kept) + sum(map(len, encoded.values()))
+        for what, amount, most in (
+            ("pods", pods, PODS),
+            ("manifests", len(kept) + len(workloads), PODS),
+            ("bytes of manifests", size, _BYTES),
+        ):
+            if amount > most:
+                raise Refused(
+                    f"the cluster would have {amount:,} {what}, and the limit is {most:,}\n"
+                    "delete some; pods that have ended count until they are deleted"
+                )
+        return [self._apply(each, encoded[each.name], user) for each in workloads]
+
+    def delete(self, targets: Sequence[str]) -> list[str]:
+        named: dict[str, list[str]] = {}
+        for name, manifest in self.manifests.items():
+            for target in (name, manifest.workload.template.application.id):
+                named.setdefault(target, []).append(name)
+        if missing := [each for each in targets if each not in named]:
+            raise NotFound(
+                f"no application or manifest {missing[0][:300]!r} has been applied\n"
+                "`slotyard pods` lists those that have; a job is stopped with `slotyard cancel`"
+            )
+        names = list(dict.fromkeys(name for target in targets for name in named[target]))
+        for name in names:
+            self._forget_pods(list(self.manifests.pop(name).pods))
+            self._write(Erased(_MANIFEST, name))
+            self._announce(name)
+        return names
+
+    def record_run(self, status: pb.PodStatus, node: str, binding: pb.Binding) -> None:
+        others = [
+            each
+            for each in status.containers
+            if each.allocation == binding.allocation and each.container != binding.container
+        ]
+        del status.containers[:]
+        status.containers.extend([*others, binding])
+        status.node, status.phase = node, Phase.RUNNING
+        self._write(Stored(_POD, status.key, status.SerializeToString()))
+
+    def report(self, reports: Sequence[pb.PodStatus]) -> None:
+        for report in reports:
+            if (found := self.find_pod(report.key)) and (status := found[1]).phase not in FINAL_PHASES:
+                final = report.phase in FINAL_PHASES
+                status.phase, status.message = report.phase, report.message[:_MESSAGE_CHARACTERS]
+                status.node = report.node or (status.node if final else "")
+                if final:
+                    self._write(Stored(_POD, status.key, status.SerializeToString()))
+        self._tell_waiters()
+
+    @contextmanager
+    def watching(self) -> Iterator[Watcher]:
+        watcher = Watcher(dict.fromkeys(self.manifests))
+        self.watchers.add(watcher)
+        try:
+            yield watcher
+        finally:
+            self.watchers.discard(watcher)
+            self._tell_waiters()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        while not condition():
+            await self._news.wait()
+
+    def _apply(self, workload: Workload, data: bytes, user: str) -> str:
+        old = self.manifests.get(workload.name)
+        if old is None or old.workload.template != workload.template or _was_turned_away(old):
+            change, revision = "replaced" if old else "created", next(self._revisions)
+        elif old.workload.replicas != workload.replicas:
+            change, revision = "scaled", old.stored.revision
+        else:
+            return "unchanged"
+        stored = pb.StoredManifest(workload=data, revision=revision, user=user)
+        self._put(workload, stored)
+        self._write(Stored(_MANIFEST, workload.name, stored.SerializeToString()))
+        self._announce(workload.name)
+        return change
+
+    def _put(self, workload: Workload, stored: pb.StoredManifest) -> None:
+        old = self.manifests[workload.name].pods if workload.name in self.manifests else {}
+        pods = {
+            key: old.get(key) or pb.PodStatus(key=key, name=f"{workload.namespace}/{name}", phase=Phase.NEW)
+            for key, name in workload.pods(stored.revision).items()
+        }
+        self._forget_pods([key for key in old if key not in pods])
+        self.manifests[workload.name] = Manifest(workload, stored, pods)
+        self._owners |= dict.fromkeys(pods, self.manifests[workload.name])
+
+    def _forget_pods(self, keys: Sequence[str]) -> None:
+        for key in keys:
+            del self._owners[key]
+            self._write(Erased(_POD, key))
+
+    def _write(self, record: Stored | Erased) -> None:
+        with self._runtime.event():
+            self._runtime.dispatcher.journal.write(record)
+
+    def _announce(self, name: str) -> None:
+        for watcher in self.watchers:
+            watcher.changed[name] = None
+            watcher.due.set()
+        self._tell_waiters()
+
+    def _tell_waiters(self) -> None:
+        self._news.set()
+        self._news = asyncio.Event()
+
+
+def _was_turned_away(manifest: Manifest) -> bool:
+    """A pod has ended without running, as when it is rejected. Applying it again is then another try."""
+    return any(pod.phase in FINAL_PHASES and not pod.containers for pod in manifest.pods.values())

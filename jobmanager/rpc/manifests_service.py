@@ -1,0 +1,119 @@
+"""The Manifests service: apply, delete and list Pods and Deployments."""
+
+import asyncio
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from typing import Final
+
+import structlog
+
+from jobmanager.rpc.contexts import Call, as_status
+from jobmanager.rpc.manifest_store import ManifestStore
+from jobmanager.runtime import Runtime
+from slotyard.manifests.model import FINAL_PHASES, ApplicationSpec, Phase, Workload
+from slotyard.wire.checks import check_name
+from slotyard.wire.v1 import shim_pb2 as pb
+from slotyard.wire.v1 import shim_pb2_grpc
+
+log = structlog.get_logger()
+
+_ANSWER_SECONDS: Final = 20
+_FILE_CHARACTERS: Final = 300
+
+
+class ManifestsService(shim_pb2_grpc.ManifestsServicer):
+    def __init__(self, runtime: Runtime, store: ManifestStore) -> None:
+        self._runtime = runtime
+        self._store = store
+
+    async def ApplyManifests(
+        self, request: pb.ApplyManifestsRequest, context: Call
+    ) -> pb.ApplyManifestsResponse:
+        # Most clusters never see a manifest, and start sooner without the parser.
+        from slotyard.manifests.reading import read_manifests
+
+        store, user = self._store, request.user or "admin"
+        async with as_status(context):
+            check_name("user", user)
+            name = request.file[-_FILE_CHARACTERS:] or "the manifest"
+            file = await asyncio.to_thread(read_manifests, request.text, name)
+            changes = store.apply(file.workloads, user)
+        notes = file.notes + self._overruled(file.workloads)
+        for workload, change in zip(file.workloads, changes, strict=True):
+            application = workload.template.application.id
+            log.info(
+                "manifest_applied", name=workload.name, change=change, application=application, user=user
+            )
+        await self._runtime.durable()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                await store.until(lambda: not store.watchers or all(map(self._is_answered, file.workloads)))
+        return pb.ApplyManifestsResponse(
+            manifests=map(self._outcome, file.workloads, changes),
+            notes=notes,
+            shim_connected=bool(store.watchers),
+        )
+
+    async def DeleteManifests(
+        self, request: pb.DeleteManifestsRequest, context: Call
+    ) -> pb.DeleteManifestsResponse:
+        async with as_status(context):
+            names = self._store.delete(request.targets)
+        for name in names:
+            log.info("manifest_deleted", name=name)
+        await self._runtime.durable()
+        return pb.DeleteManifestsResponse(names=names, shim_connected=bool(self._store.watchers))
+
+    async def ListManifests(
+        self, request: pb.ListManifestsRequest, context: Call
+    ) -> AsyncIterator[pb.Manifest]:
+        listed = [
+            pb.Manifest(
+                name=name,
+                application=each.workload.template.application.id,
+                user=each.stored.user,
+                pods=each.pods.values(),
+            )
+            for name, each in self._store.manifests.items()
+        ]
+        await self._runtime.durable()
+        for manifest in listed:
+            yield manifest
+
+    async def GetShim(self, request: pb.GetShimRequest, context: Call) -> pb.ShimStatus:
+        return pb.ShimStatus(connected=bool(self._store.watchers))
+
+    def _pods(self, workload: Workload) -> list[pb.PodStatus]:
+        manifest = self._store.manifests.get(workload.name)
+        return list(manifest.pods.values()) if manifest else []
+
+    def _is_answered(self, workload: Workload) -> bool:
+        return all(pod.phase != Phase.NEW for pod in self._pods(workload))
+
+    def _outcome(self, workload: Workload, change: str) -> pb.AppliedManifest:
+        return pb.AppliedManifest(
+            name=workload.name,
+            application=workload.template.application.id,
+            replicas=workload.replicas,
+            change=change,
+            answered=self._is_answered(workload),
+            rejection=next((pod.message for pod in self._pods(workload) if pod.phase == Phase.REJECTED), ""),
+        )
+
+    def _overruled(self, workloads: Sequence[Workload]) -> list[str]:
+        """Pods with no application id share one, and then it is easy to miss that the first decides."""
+        first: dict[str, tuple[str, ApplicationSpec]] = {}
+        for name, manifest in self._store.manifests.items():
+            if any(pod.phase not in FINAL_PHASES for pod in manifest.pods.values()):
+                spec = manifest.workload.template.application
+                first.setdefault(spec.id, (name, spec))
+        notes = []
+        for workload in workloads:
+            own = workload.template.application
+            name, spec = first.get(own.id, ("", own))
+            if (own.queue or spec.queue, own.user) != (spec.queue, spec.user):
+                notes.append(
+                    f"{workload.name} shares application {own.id} with {name}, and the earlier of them "
+                    "decides the queue and the user; to part them, set the label yunikorn.apache.org/app-id"
+                )
+        return notes

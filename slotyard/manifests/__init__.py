@@ -1,0 +1,1 @@
+"""Kubernetes manifests: what they ask of the core, and what their containers run."""

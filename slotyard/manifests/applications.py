@@ -1,0 +1,102 @@
+"""Reads YuniKorn's labels and annotations: a pod's application, queue, user and gang."""
+
+from typing import Final
+
+from slotyard import limits
+from slotyard.manifests.constraints import read_constraints
+from slotyard.manifests.fields import Fields
+from slotyard.manifests.model import ApplicationSpec, TaskGroup
+from slotyard.manifests.requests import read_amounts, to_ask
+from slotyard.wire.checks import check_name
+from slotyard.yaml_nodes import Pairs, Scalar, suggest
+
+PREFIX: Final = "yunikorn.apache.org/"
+TASK_GROUP_NAME: Final = PREFIX + "task-group-name"
+ALLOW_PREEMPTION: Final = PREFIX + "allow-preemption"
+
+_APP_ID, _QUEUE, _USER_INFO, _USERNAME = (
+    PREFIX + each for each in ("app-id", "queue", "user.info", "username")
+)
+_TASK_GROUPS, _PARAMETERS = PREFIX + "task-groups", PREFIX + "schedulingPolicyParameters"
+LABELS: Final = (_APP_ID, _QUEUE, _USERNAME, "applicationId", "queue", "spark-app-selector")
+ANNOTATIONS: Final = (
+    _APP_ID,
+    _QUEUE,
+    _USER_INFO,
+    _TASK_GROUPS,
+    _PARAMETERS,
+    TASK_GROUP_NAME,
+    ALLOW_PREEMPTION,
+)
+_GROUP_KEYS: Final = (
+    *("name", "minMember", "minResource", "nodeSelector", "tolerations", "affinity"),
+    *("topologySpreadConstraints", "labels", "annotations"),
+)
+
+
+def read_application(labels: Fields, annotations: Fields, namespace: str) -> ApplicationSpec:
+    _note_slips(labels, LABELS, "label")
+    _note_slips(annotations, ANNOTATIONS, "annotation")
+    named = _first(
+        (labels, _APP_ID), (annotations, _APP_ID), (labels, "applicationId"), (labels, "spark-app-selector")
+    )
+    info = annotations.embedded(_USER_INFO).child(_USER_INFO, ("user", "groups"))
+    groups = tuple(info.texts("groups"))
+    for group in groups:
+        info.findings.check(info.line(), check_name, "a group", group)
+    if len(groups) > limits.GROUPS:
+        info.error("groups", f"the user passes the limit of {limits.GROUPS:,} groups")
+    parameters = _parameters(annotations)
+    return ApplicationSpec(
+        id=named or f"yunikorn-{namespace}-autogen"[:63],
+        queue=_first((labels, _QUEUE), (annotations, _QUEUE), (labels, "queue")),
+        user=_first((info, "user"), (labels, _USERNAME)) or "nobody",
+        groups=groups,
+        tags={"namespace": namespace},
+        task_groups=_task_groups(annotations),
+        hard=parameters.choice("gangSchedulingStyle", ["Soft", "Hard"]) == "Hard",
+        placeholder_timeout=parameters.integer("placeholderTimeoutInSeconds", 0, 0, limits.DURATION_SECONDS),
+    )
+
+
+def _first(*places: tuple[Fields, str]) -> str:
+    for fields, key in places:
+        if text := fields.text(key).strip():
+            fields.findings.check(fields.line(key), check_name, key, text)
+            return text
+    return ""
+
+
+def _note_slips(fields: Fields, known: tuple[str, ...], what: str) -> None:
+    """Any name is legal here, so a misspelt one would send the pod elsewhere without a word."""
+    lowered = [each.lower() for each in known]
+    for name in fields.names():
+        if name not in known and (name.startswith(PREFIX) or name.lower() in lowered):
+            hint = suggest(name[:80].removeprefix(PREFIX), [each.removeprefix(PREFIX) for each in known])
+            fields.note(name, f'the {what} "{name[:80]}" has no effect{hint}')
+
+
+def _parameters(annotations: Fields) -> Fields:
+    line = annotations.line(_PARAMETERS)
+    words = [word.partition("=") for word in annotations.text(_PARAMETERS).split()]
+    pairs = Pairs(line, [(Scalar(line, name, "str"), Scalar(line, value, "str")) for name, _, value in words])
+    known = ("placeholderTimeoutInSeconds", "gangSchedulingStyle")
+    return Fields(annotations.findings, pairs, _PARAMETERS, known, line)
+
+
+def _task_groups(annotations: Fields) -> tuple[TaskGroup, ...]:
+    groups: dict[str, TaskGroup] = {}
+    for fields in annotations.embedded(_TASK_GROUPS).children(_TASK_GROUPS, "a task group", _GROUP_KEYS):
+        name = fields.required("name")
+        fields.findings.check(fields.line(), check_name, "the task group's name", name)
+        if name in groups:
+            fields.error("name", f'two task groups are named "{name[:80]}"')
+        for key in ("minMember", "minResource"):
+            if fields.node(key) is None:
+                fields.error(key, f"a task group needs a {key}")
+        resources = to_ask(read_amounts(fields.child("minResource")), fields)
+        members = fields.integer("minMember", 1, 1, limits.GANG)
+        groups[name] = TaskGroup(name, members, resources, read_constraints(fields))
+    if sum(group.members for group in groups.values()) > limits.GANG:
+        annotations.error(_TASK_GROUPS, f"the gang passes the limit of {limits.GANG:,} members")
+    return tuple(groups.values())

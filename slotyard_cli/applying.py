@@ -1,0 +1,178 @@
+"""The verbs for Kubernetes manifests: apply, delete and pods."""
+
+import getpass
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Final
+
+import typer
+
+from slotyard.errors import InvalidRequest, Refused
+from slotyard.manifests.reading import ManifestFile, read_manifests
+from slotyard.wire import channels
+from slotyard.wire.access import find_access
+from slotyard.wire.session import Session
+from slotyard.wire.v1 import shim_pb2 as pb
+from slotyard.wire.v1.shim_pb2_grpc import ManifestsStub
+from slotyard.yaml_nodes import read_text
+from slotyard_cli.flags import AccessFile, Address, Debug, Json
+from slotyard_cli.terminal import complain, plain, print_json_array, print_table
+
+_NO_SHIM: Final = "no shim is connected, so nothing {} until one is\nstart one with `slotyard shim`"
+_RECONNECT_SECONDS: Final = 3
+
+Files = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--filename", "--file", "-f", metavar="FILE", help="Manifests, as YAML or JSON. - is standard input."
+    ),
+]
+
+
+@dataclass(frozen=True, slots=True)
+class _Applied:
+    name: str
+    application: str
+    replicas: int
+    change: str
+    rejection: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class _Container:
+    name: str
+    job: int
+    restarts: int
+
+
+@dataclass(frozen=True, slots=True)
+class _Pod:
+    name: str
+    manifest: str
+    application: str
+    state: str
+    node: str | None
+    message: str
+    containers: list[_Container]
+
+
+def apply(
+    files: Files = None,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """Run Kubernetes Pods and Deployments, or change them. No image is pulled: commands run on the nodes.
+
+    Example: slotyard apply -f nginx.yaml
+    """
+    if not files:
+        raise InvalidRequest("name the manifests' file, as in: slotyard apply -f nginx.yaml")
+    requests = [_read(path)[0] for path in files]
+    with _connect(access, address) as (session, stub):
+        responses = [session.call(stub.ApplyManifests, request) for request in requests]
+    for note in (note for response in responses for note in response.notes):
+        complain("note", note)
+    manifests = [each for response in responses for each in response.manifests]
+    if json:
+        print_json_array(
+            _Applied(each.name, each.application, each.replicas, each.change, each.rejection or None)
+            for each in manifests
+        )
+    for each in () if json else manifests:
+        change = "rejected" if each.rejection else each.change
+        count = f"{each.replicas} pod{'s' * (each.replicas != 1)}"
+        print(plain(f"{each.name} {change}: {count} in application {each.application}"), flush=True)
+    if not responses[-1].shim_connected:
+        complain("warning", _NO_SHIM.format("starts"))
+    elif not all(each.answered for each in manifests):
+        complain("warning", "not every application has been accepted yet; follow them with `slotyard pods`")
+    if rejections := {each.application: each.rejection for each in manifests if each.rejection}:
+        causes = [f"application {name} was rejected: {cause}" for name, cause in rejections.items()]
+        raise Refused("\n".join([*causes, "correct the manifest or the queues, and apply it again"]))
+
+
+def delete(
+    targets: Annotated[
+        list[str] | None,
+        typer.Argument(
+            metavar="APP...",
+            help="Applications' ids, or manifests as NAMESPACE/KIND/NAME.",
+            show_default=False,
+        ),
+    ] = None,
+    files: Files = None,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """Stop and remove what `apply` made: whole applications, or the manifests of a file.
+
+    Example: slotyard delete nginx_2019_01_22_00001
+    """
+    named = [workload.name for path in files or () for workload in _read(path)[1].workloads]
+    if not (targets := [*(targets or ()), *named]):
+        raise InvalidRequest("name an application, or a file with -f; `slotyard pods` lists them")
+    request = pb.DeleteManifestsRequest(targets=map(plain, targets))
+    with _connect(access, address) as (session, stub):
+        response = session.call(stub.DeleteManifests, request, repeatable=False)
+    for name in response.names:
+        print(f"{name} deleted")
+    if not response.shim_connected:
+        complain("warning", _NO_SHIM.format("stops"))
+
+
+def pods(
+    json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
+) -> None:
+    """List the pods that `apply` made, with the jobs that run their containers.
+
+    Example: slotyard pods
+    """
+    with _connect(access, address) as (session, stub):
+        listed = [
+            _pod(manifest, status)
+            for manifest in session.stream(stub.ListManifests, pb.ListManifestsRequest())
+            for status in manifest.pods
+        ]
+        if not session.call(stub.GetShim, pb.GetShimRequest()).connected:
+            complain("warning", _NO_SHIM.format("here changes"))
+    if json:
+        print_json_array(listed)
+    else:
+        print_table(["POD", "APPLICATION", "STATE", "NODE", "RESTARTS", "JOBS", "MESSAGE"], map(_row, listed))
+
+
+def _pod(manifest: pb.Manifest, status: pb.PodStatus) -> _Pod:
+    containers = [_Container(each.container, each.job, each.run) for each in status.containers]
+    node = status.node or None
+    return _Pod(
+        status.name, manifest.name, manifest.application, status.phase, node, status.message, containers
+    )
+
+
+def _row(pod: _Pod) -> list[str]:
+    restarts = sum(each.restarts for each in pod.containers)
+    jobs = ",".join(str(each.job) for each in pod.containers)
+    return [pod.name, pod.application, pod.state.lower(), pod.node or "", str(restarts), jobs, pod.message]
+
+
+def _read(path: Path) -> tuple[pb.ApplyManifestsRequest, ManifestFile]:
+    """Read here too, so that a mistake needs no cluster, and one bad file keeps all from being applied."""
+    piped = str(path) == "-"
+    text, name = read_text(Path("/dev/stdin") if piped else path), "stdin" if piped else plain(str(path))
+    manifests = read_manifests(text, name)
+    request = pb.ApplyManifestsRequest(text=text, file=name)
+    with suppress(KeyError, OSError):
+        request.user = getpass.getuser()
+    return request, manifests
+
+
+@contextmanager
+def _connect(file: Path | None, address: str | None) -> Iterator[tuple[Session, ManifestsStub]]:
+    access = find_access(file, address)
+    with closing(Session(access, _RECONNECT_SECONDS)) as session, channels.open_channel(access) as channel:
+        yield session, ManifestsStub(channel)
