@@ -6,6 +6,7 @@ from pathlib import Path
 
 import structlog
 
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.housekeeping import Housekeeping
 from jobmanager.identity import Identity
 from jobmanager.journal.blobs import BlobStore
@@ -14,6 +15,8 @@ from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.server import build_server
 from jobmanager.rpc.specs import plan_stored
 from jobmanager.runtime import Runtime
+from jobmanager.scheduling import home_shim
+from jobmanager.stored_config import config_at_start, read_queues_file
 from slotyard.daemon import first_to_end
 from slotyard.files import lock_state_directory
 from slotyard.wire.serving import listen
@@ -35,12 +38,13 @@ class Settings:
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
-    state_dir = settings.state_dir
+    state_dir, queues = settings.state_dir, read_queues_file(settings.queues) if settings.queues else None
     lock_state_directory(state_dir, "JobManager", "stop it, or give this one another --state-dir")
     identity = Identity(state_dir, settings.host, settings.advertise)
     journal = Journal(state_dir / "journal.sqlite")
     try:
-        runtime = Runtime(journal, BlobStore(state_dir / "blobs"), settings.heartbeat_timeout)
+        rm = RMProxy(settings.cluster_id, await config_at_start(journal, queues), journal.last_allocation)
+        runtime = Runtime(journal, BlobStore(state_dir / "blobs"), rm, settings.heartbeat_timeout)
         links = NodeLinks(runtime)
         housekeeping = Housekeeping(runtime, settings.history, links.forget_jobs)
         await _recover(runtime)
@@ -79,8 +83,12 @@ async def _recover(runtime: Runtime) -> None:
     nodes = await journal.read(lambda reader: reader.nodes())
     jobs = await journal.read(lambda reader: list(reader.unended_jobs()))
     runtime.blobs.drop_all_but(await journal.read(lambda reader: reader.job_ids()))
+    applications = await journal.read(lambda reader: reader.documents(home_shim.APPLICATIONS))
+    allocations = await journal.read(lambda reader: reader.documents(home_shim.ALLOCATIONS))
+    dispatcher.rm.advance(runtime.now().steady)
     for instance, registration in nodes:
         dispatcher.restore_node(instance, registration, runtime.now())
+    dispatcher.home_shim.restore(applications, allocations)
     for stored in jobs:
         dispatcher.restore_job(plan_stored(stored.spec, stored.summary.label), stored, runtime.now())
     runtime.kick()

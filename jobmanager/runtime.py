@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import structlog
 
 from jobmanager.clock import TICK_SECONDS, Clock
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.graph import JobSummary
 from jobmanager.execution.plan import JobId
 from jobmanager.instances.instance import Instance, InstanceState
@@ -22,13 +23,11 @@ log = structlog.get_logger()
 
 
 class Runtime:
-    def __init__(self, journal: Journal, blobs: BlobStore, heartbeat_timeout: float) -> None:
+    def __init__(self, journal: Journal, blobs: BlobStore, rm: RMProxy, heartbeat_timeout: float) -> None:
         self.journal = journal
         self.blobs = blobs
         self.now = Clock().now
-        self.dispatcher = Dispatcher(
-            journal.epoch, heartbeat_timeout, journal.last_job, journal.last_allocation
-        )
+        self.dispatcher = Dispatcher(rm, journal.epoch, heartbeat_timeout, journal.last_job)
         self.dispatcher.instances.add_listener(self._on_instance)
         self.dispatcher.job_listeners.append(self._on_job)
         self.node_wakers: dict[Gateway, asyncio.Event] = {}

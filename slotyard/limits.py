@@ -17,6 +17,7 @@ ENTRY_BYTES: Final = 64 * KIB
 RETRIES: Final = 10_000
 GANG: Final = 10_000
 GROUPS: Final = 1024
+RESOURCE_MANAGERS: Final = 64
 YAML_BYTES: Final = 4 * MIB
 YAML_VALUES: Final = 1_000_000
 """In one file, with each use of an alias counted in full."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import ItemsView, Iterator, Mapping
 from typing import Final
 
 from slotyard.sizes import format_size
@@ -33,6 +33,10 @@ class Resources(Mapping[str, int]):
 
     def __len__(self) -> int:
         return len(self._amounts)
+
+    def items(self) -> ItemsView[str, int]:
+        # The inherited view goes through __getitem__, which the scheduler's inner loops cannot afford.
+        return self._amounts.items()
 
     def __hash__(self) -> int:
         self._hash = self._hash or hash(frozenset(self._amounts.items()))

@@ -115,9 +115,11 @@ class Config:
     partitions: tuple[PartitionConfig, ...]
 
 
+BUILT_IN_QUEUE: Final = QueueConfig("default", policies=Policies(fair=True))
+
+
 def _open_to_all(*rules: Rule) -> Config:
-    default = QueueConfig("default", policies=Policies(fair=True))
-    root = QueueConfig(ROOT, is_parent=True, children=(default,), submit_acl=Acl(everyone=True))
+    root = QueueConfig(ROOT, is_parent=True, children=(BUILT_IN_QUEUE,), submit_acl=Acl(everyone=True))
     return Config((PartitionConfig(DEFAULT_PARTITION, root, rules),))
 
 

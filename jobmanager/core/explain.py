@@ -1,11 +1,15 @@
-"""Says, with numbers, why a shape has no allocation."""
+"""Says, with numbers, why an ask has no allocation."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
 
-from jobmanager.core.objects import Node, Shape
+from jobmanager.core.allocator import Shortage, quota_shortage
+from jobmanager.core.objects import Allocation, Ask, Reservation, Shape, Terms
+from jobmanager.core.partition import Partition
+from jobmanager.core.pools import SEATS, Account, Node
+from jobmanager.core.preemption import fence_of
 from slotyard.resources import MEMORY, VCORE, describe
 
 
@@ -15,52 +19,164 @@ class Explanation:
     message: str
 
 
-def why_impossible(shape: Shape, nodes: Collection[Node]) -> str | None:
-    """Why none of the nodes could run the shape even when empty, or None if one could."""
-    if any(node.could_run(shape) for node in nodes):
-        return None
+def why_no_node(terms: Terms, nodes: Collection[Node]) -> str | None:
+    """Why the nodes could not run one grant even when empty, or None if they could."""
+    shape = terms.shape
+    able = [node for node in nodes if node.could_run(shape)]
+    if not able:
+        return _why_none_is_able(shape, nodes)
+    if terms.one_per_node and len(able) < terms.gang:
+        return f"it asks for {terms.gang} nodes with {shape.resources} each, and the cluster has {len(able)}"
+    seats = sum(node.seats_when_empty(shape.resources) for node in able)
+    if seats < terms.gang:
+        return f"its gang is {terms.gang} tasks of {shape.resources} each, and the nodes could hold {seats}"
+    return None
+
+
+def why_no_quota(terms: Terms, accounts: Iterable[Account]) -> str | None:
+    """Which limit one grant would pass even with nothing else running, or None."""
+    for account in accounts:
+        for name, amount in (terms.shape.resources * (terms.gang or 1)).items():
+            if amount > account.limit.get(name, amount):
+                most = describe(name, account.limit[name])
+                return f"{_subject(terms)} needs {describe(name, amount)}, and {_limit_of(account)} is {most}"
+    return None
+
+
+def why_waiting(ask: Ask, partition: Partition) -> Explanation:
+    nodes, terms = partition.books.nodes.by_id.values(), ask.terms
+    if not nodes:
+        return Explanation("no-nodes", "the cluster has no nodes; start one with `slotyard taskmanager`")
+    if cause := why_no_node(terms, nodes):
+        return Explanation("no-matching-node", f"no node can run {_subject(terms)}: {cause}")
+    if ask.held_back:
+        return Explanation("reserved", f"it waits for the placeholders of task group {terms.task_group}")
+    holder = next(iter(ask.promises or ()), ask.gathering)
+    if shortage := quota_shortage(ask, holder):
+        explanation = _explain_quota(ask, shortage)
+    elif why_no_node(terms, [node for node in nodes if node.schedulable]):
+        return Explanation("no-nodes", f"too few of the nodes that could run {_subject(terms)} are connected")
+    else:
+        explanation = _explain_room(
+            ask, [node for node in nodes if node.schedulable and node.could_run(terms.shape)]
+        )
+    return Explanation(
+        explanation.reason, "; ".join([explanation.message, *_outlook(ask, holder, partition)])
+    )
+
+
+def _why_none_is_able(shape: Shape, nodes: Collection[Node]) -> str:
+    if shape.node and not (nodes := [node for node in nodes if node.id == shape.node]):
+        return f"it requires node {shape.node}, and there is none of that name"
     for label, value in sorted(shape.constraints):
         values = sorted({node.labels[label] for node in nodes if label in node.labels})
         if value not in values:
             seen = f"nodes have {label}={', '.join(values[:8])}" if values else "no node has that label"
             return f"it requires {label}={value}, and {seen}"
     labels = ", ".join(f"{label}={value}" for label, value in sorted(shape.constraints))
-    labelled = [node for node in nodes if node.has_labels(shape)]
+    labelled = [node for node in nodes if node.matches(shape)]
     if not labelled:
         return f"it requires {labels}, and no one node has all of those"
     among = f" with {labels}" if labels else ""
     for name, amount in shape.resources.items():
-        largest = max(labelled, key=lambda node: node.capacity[name])
-        if not largest.capacity[name]:
+        largest = max(labelled, key=lambda node: node.limit.get(name, 0))
+        if name not in largest.limit:
             known = {offered for node in labelled for offered in node.capacity} - {VCORE, MEMORY}
             guess = "".join(f' (did you mean "{close}"?)' for close in get_close_matches(name, known, 1))
             return f"it asks for {describe(name, amount)}, and no node{among} has any{guess}"
-        if largest.capacity[name] < amount:
-            has = describe(name, largest.capacity[name])
+        if largest.limit[name] < amount:
+            has = describe(name, max(0, largest.limit[name]))
             return (
                 f"it asks for {describe(name, amount)}, and the largest node{among}, {largest.id}, has {has}"
             )
     return f"it asks for {shape.resources}, and no one node{among} has all of that"
 
 
-def why_waiting(shape: Shape, nodes: Collection[Node]) -> Explanation:
-    if not nodes:
-        return Explanation("no-nodes", "the cluster has no nodes; start one with `slotyard taskmanager`")
-    if cause := why_impossible(shape, nodes):
-        return Explanation("no-matching-node", f"no node can run a task: {cause}")
-    able = [node for node in nodes if node.schedulable and node.could_run(shape)]
-    if not able:
-        return Explanation("no-nodes", "every node that could run a task is disconnected")
-    for node in able:
-        others = [held.ask.application.id for held in node.reservations if held.ask.shape != shape]
-        if others and shape.resources.fits_in(node.free):
-            return Explanation("reserved", f"the room on {node.id} is held for {others[0]}")
-    clauses = [f"a task needs {shape.resources}"]
-    for name, amount in shape.resources.items():
-        if short := [node.free[name] for node in able if node.free[name] < amount]:
+def _explain_quota(ask: Ask, shortage: Shortage) -> Explanation:
+    account, name = shortage
+    if name == SEATS:
+        running = (
+            f"{account.seats} {'is' if account.seats == 1 else 'are'} running{_mostly(account.allocations)}"
+        )
+        most = f"{account.max_seats} running application{'s' * (account.max_seats > 1)}"
+        return Explanation("max-applications", f"{_limit_of(account)} is {most}, and {running}")
+    need, most = describe(name, ask.need[name]), describe(name, account.limit[name])
+    if account.free(name) >= ask.need[name]:
+        others = _held_for(ask, [*account.promises, account.gathering])
+        return Explanation(
+            "reserved", f"{_limit_of(account)} is {most}, and what is left is held for {others}"
+        )
+    used = f"{describe(name, account.allocated[name])} in use{_mostly(account.allocations)}"
+    message = f"{_subject(ask.terms)} needs {need}; {_limit_of(account)} is {most}, with {used}"
+    return Explanation("user-limit" if account.whose else "queue-max", message)
+
+
+def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
+    terms, need = ask.terms, ask.terms.shape.resources
+    most = 1 if terms.one_per_node else ask.members
+    free = {node: max(0, min(most, *(node.free(name) // need[name] for name in need))) for node in able}
+    if sum(free.values()) >= ask.members:
+        for node in filter(free.__getitem__, able):
+            if others := _held_for(ask, [*node.promises, node.gathering]):
+                return Explanation("reserved", f"the room on {node.id} is held for {others}")
+        return Explanation("not-waiting", "there is room for it, and it is about to get it")
+    clauses = [f"a task needs {need}"]
+    if terms.gang:
+        apart = ", each on a node of its own" * terms.one_per_node
+        clauses = [
+            f"the gang needs {terms.gang} times {need} at once{apart}, and {sum(free.values())} would fit now"
+        ]
+    for name, amount in need.items():
+        if short := [max(0, node.free(name)) for node in able if node.free(name) < amount]:
             where = f"{len(short)} of the {len(able)} nodes that could run it" if able[1:] else able[0].id
             clauses.append(f"at most {describe(name, max(short))} free on {where}")
-    holders = Counter(each.ask.application.id for node in able for each in node.allocations.values())
-    if holders:
-        clauses.append("held mostly by " + ", ".join(job for job, _ in holders.most_common(3)))
+    if holders := _mostly([each for node in able for each in node.allocations], "held mostly by "):
+        clauses.append(holders)
+    if others := _held_for(ask, [node.gathering for node in able]):
+        clauses.append(f"what comes free is reserved for {others}")
     return Explanation("no-room", "; ".join(clauses))
+
+
+def _outlook(ask: Ask, holder: Reservation | None, partition: Partition) -> list[str]:
+    if holder and holder.promise:
+        return ["resources are being taken back for it"]
+    clauses = []
+    if holder:
+        where = [node.id for node in holder.nodes] or ["its quota"]
+        clauses.append(
+            f"room is held for it as it comes free, {'on' if holder.nodes else 'in'} {_few(where)}"
+        )
+    leaf = ask.application.queue
+    if partition.config.preemption and not ask.terms.shape.node and fence_of(ask):
+        left = ask.since + leaf.policies.preemption_delay - partition.books.outlet.now
+        when = f"it may preempt in {max(1, round(left)):,} s"
+        clauses.append(
+            f"queue {leaf.path} is below its guarantee, "
+            + (f"so {when}" if left > 0 else "but nothing that it may preempt would make room")
+        )
+    return clauses
+
+
+def _subject(terms: Terms) -> str:
+    return "the gang" if terms.gang else "a task"
+
+
+def _limit_of(account: Account) -> str:
+    if account.whose:
+        return f"the limit of {account.whose} in queue {account.path}"
+    return f"the maximum of queue {account.path}"
+
+
+def _mostly(allocations: Iterable[Allocation], lead: str = ", mostly by ") -> str:
+    holders = Counter(each.application.id for each in allocations)
+    return lead + ", ".join(name for name, _ in holders.most_common(3)) if holders else ""
+
+
+def _held_for(ask: Ask, reservations: Iterable[Reservation | None]) -> str:
+    return _few(
+        list(dict.fromkeys(each.ask.application.id for each in reservations if each and each.ask is not ask))
+    )
+
+
+def _few(names: Collection[str]) -> str:
+    return ", ".join(list(names)[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")

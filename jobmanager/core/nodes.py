@@ -1,44 +1,167 @@
-"""The nodes of a partition, ordered so that placement looks at the emptiest first."""
+"""The nodes of a partition, in the order in which placement tries them."""
 
 from bisect import bisect_left, insort
+from collections.abc import Iterator, Mapping
+from typing import Final
 
-from jobmanager.core.objects import Node, Shape
-from slotyard.resources import VCORE, Resources
+from jobmanager.core.containers import Tally
+from jobmanager.core.objects import Shape
+from jobmanager.core.pools import Node
+from slotyard.resources import Resources
+
+_BLOCK: Final = 96
+_MISSES: Final = 256
+
+_Entry = tuple[float, str, dict[str, int], Node]
+"""Score, id, and the room that nobody has reserved. Ids are unique, so the rest is never compared."""
+
+
+class _Block:
+    """A run of nodes, with enough of a summary for a search to pass over it."""
+
+    __slots__ = ("entries", "misses", "most")
+
+    def __init__(self, entries: list[_Entry]) -> None:
+        self.entries = entries
+        self.misses: set[Shape] = set()
+        self.summarize()
+
+    def summarize(self) -> None:
+        self.most: dict[str, int] = {}
+        """No node here has more room than this."""
+        for entry in self.entries:
+            self.allow_for(entry[2])
+
+    def allow_for(self, room: Mapping[str, int]) -> None:
+        most = self.most
+        for name, amount in room.items():
+            if amount > most.get(name, 0):
+                most[name] = amount
 
 
 class NodeIndex:
     def __init__(self) -> None:
         self.by_id: dict[str, Node] = {}
-        self.capacity = Resources()
-        self._order: list[tuple[int, str]] = []
-        self._keys: dict[str, tuple[int, str]] = {}
+        self.capacity = Tally()
+        self.version = 0
+        """Rises whenever what the nodes could run may have changed."""
+        self._by_capacity: dict[Resources, dict[Node, None]] = {}
+        self._weights: Mapping[str, float] = {}
+        self.bin_packing = False
+        self._entries: dict[Node, _Entry] = {}
+        self._blocks: list[_Block] = []
+        self._ends: list[tuple[float, str]] = []
+        """For each block, a key that none of its own exceeds, and that all of the next one's do."""
+
+    def set_order(self, bin_packing: bool, weights: Mapping[str, float]) -> None:
+        self.bin_packing = bin_packing
+        self._weights = {name: weight for name, weight in weights.items() if weight}
+        for node in self.by_id.values():
+            self.refile(node)
 
     def add(self, node: Node) -> None:
         self.by_id[node.id] = node
-        self.capacity += node.capacity
+        self._by_capacity.setdefault(node.capacity, {})[node] = None
+        self.capacity.add(node.capacity)
+        self.version += 1
         self.refile(node)
 
     def remove(self, node: Node) -> None:
-        del self.by_id[node.id]
-        self.capacity -= node.capacity
+        del self.by_id[node.id], self._by_capacity[node.capacity][node]
+        if not self._by_capacity[node.capacity]:
+            del self._by_capacity[node.capacity]
+        self.capacity.add(node.capacity, -1)
+        self.version += 1
         self._unfile(node)
 
     def refile(self, node: Node) -> None:
-        """Call after the node's free resources, or whether it is schedulable, have changed."""
+        """Call after the node's room, or whether it is schedulable, has changed."""
         self._unfile(node)
-        if node.schedulable:
-            self._keys[node.id] = key = (-node.free[VCORE], node.id)
-            insort(self._order, key)
+        if not node.schedulable:
+            return
+        room = {name: node.room(name) for name in node.limit}
+        self._entries[node] = entry = (self._score(node), node.id, room, node)
+        key, ends = entry[:2], self._ends
+        if not ends:
+            self._blocks.append(_Block([]))
+            ends.append(key)
+        at = bisect_left(ends, key)
+        if at == len(ends):
+            at -= 1
+            ends[at] = key
+        block = self._blocks[at]
+        insort(block.entries, entry)
+        block.allow_for(room)
+        block.misses.clear()
+        if len(block.entries) > _BLOCK:
+            halves = block.entries[: _BLOCK // 2], block.entries[_BLOCK // 2 :]
+            self._blocks[at : at + 1] = map(_Block, halves)
+            ends.insert(at, halves[0][-1][:2])
 
-    def find(self, shape: Shape) -> Node | None:
-        """The node with the most free CPUs that admits the shape."""
-        for minus_free, node_id in self._order:
-            if -minus_free < shape.resources[VCORE]:
-                break
-            if self.by_id[node_id].admits(shape):
-                return self.by_id[node_id]
-        return None
+    def with_room(self, shape: Shape) -> Iterator[Node]:
+        """The schedulable nodes with unreserved room for the shape, best first. They must not change."""
+        if shape.node:
+            node = self.by_id.get(shape.node)
+            if node and node.schedulable and node.matches(shape) and node.lacks(shape.resources) is None:
+                yield node
+            return
+        need = shape.resources.items()
+        for block in self._blocks:
+            most = block.most
+            for name, amount in need:
+                if most.get(name, 0) < amount:
+                    break
+            else:
+                if not (block.misses and shape in block.misses):
+                    yield from self._search(block, shape)
+
+    def able(self, shape: Shape) -> Iterator[Node]:
+        """The nodes, schedulable or not, that could run the shape if they were empty."""
+        if shape.node:
+            yield from (node for node in [self.by_id.get(shape.node)] if node and node.could_run(shape))
+            return
+        for capacity, nodes in self._by_capacity.items():
+            if shape.resources.fits_in(capacity):
+                yield from (node for node in nodes if node.could_run(shape))
+
+    def could_seat(self, shape: Shape, members: int, one_per_node: bool) -> bool:
+        for node in self.able(shape):
+            members -= 1 if one_per_node else node.seats_when_empty(shape.resources)
+            if members <= 0:
+                return True
+        return False
+
+    def _search(self, block: _Block, shape: Shape) -> Iterator[Node]:
+        need, missed = shape.resources.items(), True
+        for _, _, room, node in block.entries:
+            for name, amount in need:
+                if room.get(name, 0) < amount:
+                    break
+            else:
+                if not shape.constraints or node.matches(shape):
+                    missed = False
+                    yield node
+        if missed:
+            block.summarize()
+            if len(block.misses) < _MISSES:
+                block.misses.add(shape)
+
+    def _score(self, node: Node) -> float:
+        used = total = 0.0
+        for name, weight in self._weights.items():
+            if capacity := node.capacity[name]:
+                used += weight * (1 - node.free(name) / capacity)
+                total += weight
+        return (-used if self.bin_packing else used) / total if total else 0
 
     def _unfile(self, node: Node) -> None:
-        if key := self._keys.pop(node.id, None):
-            del self._order[bisect_left(self._order, key)]
+        if entry := self._entries.pop(node, None):
+            key = entry[:2]
+            at = bisect_left(self._ends, key)
+            entries = self._blocks[at].entries
+            del entries[bisect_left(entries, key)]
+            if not entries:
+                del self._blocks[at], self._ends[at]
+            elif at and len(entries) + len(self._blocks[at - 1].entries) <= _BLOCK // 3:
+                self._blocks[at - 1 : at + 1] = [_Block(self._blocks[at - 1].entries + entries)]
+                del self._ends[at - 1]

@@ -1,52 +1,143 @@
-"""The core's nouns: application, ask, allocation, node and reservation."""
+"""The core's nouns: application, ask, allocation and reservation."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NewType
+from typing import TYPE_CHECKING, Final, NamedTuple, NewType
 
+from jobmanager.core.containers import Highest, Tally
+from jobmanager.core.placement import Applicant
+from jobmanager.core.states import TRANSITIONS, ApplicationState
 from slotyard.resources import Resources
+
+if TYPE_CHECKING:
+    from jobmanager.core.pools import Account, Node, Pool
+    from jobmanager.core.queues import Queue
 
 ApplicationId = NewType("ApplicationId", str)
 AllocationId = NewType("AllocationId", int)
 
+NEVER: Final = float("-inf")
 
-@dataclass(frozen=True, slots=True)
-class Shape:
+
+class Shape(NamedTuple):
     """What one allocation needs. Asks of one shape fit the same nodes."""
 
     resources: Resources
     constraints: frozenset[tuple[str, str]] = frozenset()
     """Labels that the node must have."""
+    node: str = ""
+    """The only node that will do."""
+
+
+class Terms(NamedTuple):
+    """All that an ask says, but for how many."""
+
+    shape: Shape
+    priority: int = 0
+    gang: int = 0
+    """So many allocations are granted in one step, and no more until all of them are gone."""
+    one_per_node: bool = False
+    preempts: bool = True
+    preemptible: bool = True
+    """False is a preference: such allocations are the last to go."""
+    originator: bool = False
+    task_group: str = ""
+    placeholder: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Submission:
+    id: ApplicationId
+    applicant: Applicant
+    at: float = 0
+    """By the wall clock. It is only shown."""
+    job: int = 0
+    """A job's allocations are slots: it asks again for one that it loses, and only the job ends it."""
+    placeholder_ask: Resources = field(default_factory=Resources)
+    placeholder_timeout: float = 900
+    hard: bool = False
+    """It fails, and does not go on without them, if its placeholders time out."""
 
 
 @dataclass(slots=True, eq=False)
 class Application:
-    id: ApplicationId
-    user: str
-    queue: str
+    submission: Submission
+    partition: str
+    serial: int
+    queue: Queue
+    accounts: tuple[Account, ...] = ()
+    """Every queue, user and group total that it counts in, from its leaf up."""
+    group: str = ""
+    state: ApplicationState = ApplicationState.NEW
+    history: list[ApplicationState] = field(default_factory=lambda: [ApplicationState.NEW])
+    message: str = ""
     asks: dict[str, Ask] = field(default_factory=dict)
-    allocated: Resources = field(default_factory=Resources)
-    releasing: Resources = field(default_factory=Resources)
+    allocations: dict[AllocationId, Allocation] = field(default_factory=dict)
+    allocated: Tally = field(default_factory=Tally)
+    releasing: Tally = field(default_factory=Tally)
     """The part of `allocated` that is on its way back."""
-    next_turn: float = float("-inf")
+    pending: Tally = field(default_factory=Tally)
+    priority: Highest = field(default_factory=Highest)
+    """Of its pending asks."""
+    seated: bool = False
+    """It counts against the limits on running applications."""
+    turn: int = 0
+    """Breaks ties between equal shares."""
+    next_turn: float = NEVER
     """When it may next recall a slot on the sole ground that it holds nothing."""
+
+    @property
+    def id(self) -> ApplicationId:
+        return self.submission.id
+
+    @property
+    def user(self) -> str:
+        return self.submission.applicant.user
+
+    @property
+    def ended(self) -> bool:
+        return not TRANSITIONS[self.state]
 
 
 @dataclass(slots=True, eq=False)
 class Ask:
     application: Application
     key: str
-    shape: Shape
+    terms: Terms
+    serial: int
     count: int = 0
     """The allocations wanted in all, those already held included."""
+    pending: int = 0
+    since: float = 0
+    """When it began to wait."""
     allocations: dict[AllocationId, Allocation] = field(default_factory=dict)
-    reservations: list[Reservation] = field(default_factory=list)
+    replacing: int = 0
+    """Allocations that it gets as soon as their placeholders have been stopped."""
+    held_back: bool = False
+    """It waits for the placeholders of its task group, and not for room."""
+    promises: dict[Reservation, None] | None = None
+    gathering: Reservation | None = None
+    lapses: int = 0
+    """How often it has gathered room for so long that others were let through."""
+    examined: float = NEVER
+    """When a search for victims last failed."""
 
     @property
-    def pending(self) -> int:
-        return max(0, self.count - len(self.allocations))
+    def members(self) -> int:
+        """How many allocations one grant makes."""
+        return self.terms.gang or 1
+
+    @property
+    def need(self) -> Resources:
+        """What one grant takes."""
+        resources = self.terms.shape.resources
+        return resources * self.terms.gang if self.terms.gang else resources
+
+    @property
+    def promised(self) -> int:
+        return len(self.promises) * self.members if self.promises else 0
 
 
 @dataclass(slots=True, eq=False)
@@ -58,53 +149,43 @@ class Allocation:
     granted: Resources
     since: float
     releasing: bool = False
-    """Recalled, or being given back. It stays charged until it is released."""
-    worth_keeping_until: float = float("-inf")
+    """Recalled, preempted, or being given back. It stays charged until it is released."""
+    last_boundary: float = NEVER
+    pace: float = float("inf")
+    """The seconds between its last two task boundaries."""
+    worth_keeping_until: float = NEVER
     """Until then it is still earning back the time that it took to warm up."""
-    reused: bool = False
-    """It has passed a task boundary, so it can be expected to pass another."""
+
+    @property
+    def application(self) -> Application:
+        return self.ask.application
+
+    @property
+    def live(self) -> bool:
+        return self.id in self.ask.allocations
+
+    @property
+    def reused(self) -> bool:
+        """It has passed a task boundary, so it can be expected to pass another."""
+        return self.last_boundary > NEVER
+
+    @property
+    def pools(self) -> tuple[Pool, ...]:
+        return (self.node, *self.ask.application.accounts)
 
 
 @dataclass(slots=True, eq=False)
 class Reservation:
-    """Room for one allocation of an ask, held on a node as it comes free."""
+    """Room for one grant of an ask, held on nodes and in quotas as it comes free.
+
+    It is a promise once enough is on its way back to fill it. Until then it is gathering, and comes second.
+    """
 
     ask: Ask
-    node: Node
+    holds: Mapping[Pool, Resources]
+    nodes: Mapping[Node, int]
+    """How many of the grant's allocations each node is to take."""
     since: float
-    covered: bool = False
-    """Enough has been recalled to fill it."""
-
-
-@dataclass(slots=True, eq=False)
-class Node:
-    id: str
-    capacity: Resources
-    labels: Mapping[str, str]
-    schedulable: bool = False
-    allocated: Resources = field(default_factory=Resources)
-    allocations: dict[AllocationId, Allocation] = field(default_factory=dict)
-    reservations: list[Reservation] = field(default_factory=list)
-
-    @property
-    def free(self) -> Resources:
-        return self.capacity - self.allocated
-
-    def has_labels(self, shape: Shape) -> bool:
-        return all(self.labels.get(label) == value for label, value in shape.constraints)
-
-    def could_run(self, shape: Shape) -> bool:
-        """Whether the shape would fit if the node were empty."""
-        return self.has_labels(shape) and shape.resources.fits_in(self.capacity)
-
-    def room(self, before: Reservation | None = None) -> Resources:
-        """What is free, less what is reserved (ahead of `before`, if given)."""
-        room = self.free
-        for reservation in self.reservations:
-            if reservation is before:
-                break
-            room -= reservation.ask.shape.resources
-        return room
-
-    def admits(self, shape: Shape) -> bool:
-        return self.schedulable and self.has_labels(shape) and shape.resources.fits_in(self.room())
+    promise: bool = False
+    fillable: bool = False
+    """Recalling slots would fill it."""

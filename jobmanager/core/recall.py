@@ -1,78 +1,169 @@
-"""Decides, at a task boundary, whether a slot is owed to another application.
+"""Decides, at a task boundary, whether a slot goes to another application.
 
 Asking at the boundary, rather than choosing victims ahead, means that the first slot to come free is
 the one that changes hands, and that no work is lost.
 """
 
+from collections import defaultdict
 from itertools import islice
 from typing import Final
 
-from jobmanager.core.objects import Allocation, Ask, Reservation
-from jobmanager.core.waiting import WaitingAsks
+from jobmanager.core.allocator import quota_shortage
+from jobmanager.core.books import Books
+from jobmanager.core.decisions import Recalled
+from jobmanager.core.objects import NEVER, Allocation, Ask, Reservation
+from jobmanager.core.pools import SEATS, Account, Node, Pool
+from jobmanager.core.queues import Queue
+from jobmanager.core.reservations import is_fillable
+from jobmanager.core.standing import TURN, Standing, has_turn, standing
+from jobmanager.core.waiting import Lane
 from slotyard.resources import Resources
 
-TURN: Final = 2.0
-"""Seconds that an application which lost its last slot waits before it recalls one in its turn."""
-SHORTEST_TURN: Final = 0.3
-"""Seconds that an application keeps its only slot, so that it gets some work out of it."""
+IDLE_AFTER: Final = 0.2
+"""Seconds without a task after which a slot goes to anyone who can use it, whatever the shares."""
 WORK_PER_WARM_UP: Final = 4
 LONGEST_TURN: Final = 60.0
-PARTIAL_RESERVATIONS: Final = 3
-PARTIAL_SPACING: Final = 0.25
-"""A large ask gathers room on few nodes, and turns to another only when the last is slow to clear."""
-_CLAIMANTS_PER_SHAPE: Final = 64
+_LANES: Final = 24
+_ASKS_PER_LANE: Final = 64
 
 
-def find_claim(
-    allocation: Allocation, waiting: WaitingAsks, total: Resources, idle: bool, now: float
-) -> Reservation | None:
-    """The reservation, new or not, that the allocation should be recalled for."""
-    for line in waiting.lines_for(allocation.node):
-        for ask in islice(line, _CLAIMANTS_PER_SHAPE):
-            promised = sum(reservation.covered for reservation in ask.reservations)
-            if ask.application is allocation.ask.application or promised >= ask.pending:
-                continue
-            if idle or _is_owed(ask, promised, allocation, total, now):
-                if reservation := _reserve(ask, allocation, now):
-                    return reservation
-                break
-    return None
+class Recall:
+    def __init__(self, books: Books) -> None:
+        self._books = books
+        self._next_idle_check = NEVER
+        self._foremost: list[Lane] = []
+        self._foremost_in: dict[Queue, list[Lane]] = {}
 
+    def note_order(self, lanes: list[Lane]) -> None:
+        """Too many lanes cannot be sorted at each boundary, so then only the foremost are considered."""
+        by_leaf: defaultdict[Queue, list[Lane]] = defaultdict(list)
+        unblocked_first = sorted(lanes, key=lambda lane: isinstance(lane.parked_on, Account))
+        for lane in unblocked_first:
+            if len(by_leaf[lane.leaf]) < _LANES:
+                by_leaf[lane.leaf].append(lane)
+        self._foremost, self._foremost_in = unblocked_first[:_LANES], by_leaf
 
-def _is_owed(ask: Ask, promised: int, allocation: Allocation, total: Resources, now: float) -> bool:
-    claimant, owner = ask.application, allocation.ask.application
-    kept = owner.allocated - owner.releasing
-    # The larger of the two shares must fall, so that no slot passes back and forth.
-    if (claimant.allocated + ask.shape.resources * (promised + 1)).share_of(total) < kept.share_of(total):
+    def at_boundary(self, allocation: Allocation) -> bool:
+        now = self._books.outlet.now
+        allocation.pace = now - max(allocation.last_boundary, allocation.since)
+        allocation.last_boundary = now
+        if allocation.releasing or not self._consider(allocation, idle=False):
+            return allocation.releasing
+        allocation.application.next_turn = now + TURN
         return True
-    # With too little room for everyone, applications take turns.
-    if claimant.allocated or promised or now < claimant.next_turn:
+
+    def warmed_up(self, allocation: Allocation) -> None:
+        now = self._books.outlet.now
+        allocation.worth_keeping_until = now + min(WORK_PER_WARM_UP * (now - allocation.since), LONGEST_TURN)
+
+    def check_idle_soon(self) -> None:
+        self._next_idle_check = NEVER
+
+    def recall_idle(self) -> None:
+        books, now = self._books, self._books.outlet.now
+        if now < self._next_idle_check or not books.waiting.lanes:
+            return
+        self._next_idle_check = now + IDLE_AFTER
+        idle = [each for each, since in books.idle_since.items() if now - since >= IDLE_AFTER]
+        for allocation in idle:
+            allocation.last_boundary = now
+        for allocation in idle:
+            if not allocation.releasing and self._consider(allocation, idle=True):
+                books.outlet.decisions.append(Recalled(allocation))
+
+    def _consider(self, allocation: Allocation, idle: bool) -> bool:
+        books, owner = self._books, allocation.application
+        # Most often, nobody but its own job is waiting.
+        if books.root.pending == owner.pending or allocation.ask.terms.gang:
+            return False
+        if not (self._fill_gathering(allocation, idle) or self._find_claimant(allocation, idle)):
+            return False
+        owner.turn = next(books.outlet.serials)
+        books.waiting.reorder(owner)
+        return True
+
+    def _fill_gathering(self, allocation: Allocation, idle: bool) -> bool:
+        for pool in allocation.pools:
+            reservation = pool.gathering
+            if reservation is None or reservation.ask.application is allocation.application:
+                continue
+            need = reservation.holds[pool]
+            helps = any(allocation.granted[name] and pool.coming(name) < need[name] for name in need)
+            if helps and (
+                idle or (reservation.fillable and self._may_take(reservation.ask, allocation, True))
+            ):
+                self._books.recall(allocation)
+                self._promise_if_covered(reservation)
+                return True
         return False
-    # A slot that was slow to warm up gets a longer turn, unless a newcomer is waiting.
-    if now < allocation.worth_keeping_until and claimant.next_turn > float("-inf"):
+
+    def _find_claimant(self, allocation: Allocation, idle: bool) -> bool:
+        waiting, owner = self._books.waiting, allocation.application
+        if len(waiting.lanes) <= _LANES:
+            lanes = list(waiting.lanes.values())
+        else:
+            foremost = dict.fromkeys([*self._foremost, *self._foremost_in.get(owner.queue, ())])
+            lanes = [lane for lane in foremost if lane.wants or lane.stale]
+        for lane in waiting.ranked([lane for lane in lanes if not lane.key.gang]):
+            asks = islice(waiting.asks_in(lane), _ASKS_PER_LANE)
+            others = (each for each in asks if each.application is not owner and each.promised < each.pending)
+            # One that has just had its turn may stand in front of one that has not.
+            ask = next((each for each in islice(others, 4) if idle or self._may_take(each, allocation)), None)
+            if ask and self._claim(ask, allocation):
+                return True
         return False
-    return kept != allocation.granted or now - allocation.since >= SHORTEST_TURN
+
+    def _may_take(self, ask: Ask, allocation: Allocation, reserved: bool = False) -> bool:
+        right = standing(ask, allocation, self._books.nodes.capacity)
+        takes_turns = right is Standing.EQUAL or (reserved and right is Standing.BEHIND)
+        return right is Standing.OWED or (takes_turns and has_turn(ask, allocation, self._books.outlet.now))
+
+    def _claim(self, ask: Ask, allocation: Allocation) -> bool:
+        """Recalls the slot if that brings the ask's next grant nearer, and holds the room for it."""
+        books, need, node = self._books, ask.need, allocation.node
+        if (shortage := quota_shortage(ask)) and shortage.name == SEATS:
+            return False
+        accounts = tuple(each for each in ask.application.accounts if each.limit and _missing(each, need))
+        if not all(account in allocation.application.accounts for account in accounts):
+            return False
+        elsewhere = next(books.nodes.with_room(ask.terms.shape), None) if accounts else None
+        if elsewhere is None and not (node.schedulable and node.could_run(ask.terms.shape)):
+            return False
+        seats = {elsewhere or node: 1}
+        pools: list[Pool] = [*accounts, *([] if elsewhere else [node])]
+        missing = [each for pool in pools for each in _missing(pool, need).items()]
+        if not any(allocation.granted[name] for name, _ in missing):
+            return False
+        if all(amount <= allocation.granted[name] for name, amount in missing):
+            books.promise(ask, seats)
+            books.update(ask)
+        elif not self._start_gathering(ask, {} if elsewhere else seats, accounts):
+            return False
+        books.recall(allocation)
+        return True
+
+    def _start_gathering(self, ask: Ask, seats: dict[Node, int], accounts: tuple[Account, ...]) -> bool:
+        pools: list[Pool] = [*seats, *accounts]
+        if ask.gathering or any(pool.gathering for pool in pools):
+            return False
+        if not is_fillable([(pool, ask.need) for pool in pools], ask):
+            return False
+        self._books.gather(ask, seats, accounts).fillable = True
+        return True
+
+    def _promise_if_covered(self, reservation: Reservation) -> None:
+        ask = reservation.ask
+        holds = [*reservation.holds.items(), *((account, ask.need) for account in ask.application.accounts)]
+        if reservation.nodes and all(
+            pool.coming(name) >= need[name] for pool, need in holds for name in need
+        ):
+            self._books.unreserve(reservation)
+            self._books.promise(ask, reservation.nodes)
 
 
-def _reserve(ask: Ask, allocation: Allocation, now: float) -> Reservation | None:
-    node, needed = allocation.node, ask.shape.resources
-    partial = [reservation for reservation in ask.reservations if not reservation.covered]
-    existing = next((reservation for reservation in partial if reservation.node is node), None)
-    coming, reclaimable = node.room(before=existing), Resources()
-    for other in node.allocations.values():
-        if other.releasing:
-            coming += other.granted
-        elif other.ask.application is not ask.application and (other.reused or other.ask.pending):
-            reclaimable += other.granted
-    short = [name for name in needed if needed[name] > coming[name]]
-    if not any(allocation.granted[name] for name in short) or not needed.fits_in(coming + reclaimable):
-        return None
-    covered = needed.fits_in(coming + allocation.granted)
-    if existing:
-        existing.covered = covered
-        return existing
-    if covered or not partial:
-        return Reservation(ask, node, now, covered)
-    if len(partial) < PARTIAL_RESERVATIONS and now - partial[-1].since >= PARTIAL_SPACING:
-        return Reservation(ask, node, now)
-    return None
+def _missing(pool: Pool, need: Resources) -> dict[str, int]:
+    """What `need` exceeds, of the room that is there or on its way and that nobody has reserved."""
+    gathered = pool.gathering.holds[pool] if pool.gathering else Resources()
+    spare = {name: pool.coming(name) for name in need}
+    spare = {name: amount - min(max(amount, 0), gathered[name]) for name, amount in spare.items()}
+    return {name: amount - spare[name] for name, amount in need.items() if amount > spare[name]}

@@ -1,237 +1,219 @@
-"""The core's one door. Calls only record what changed; `schedule` makes the decisions."""
+"""The core's one door. Calls only record what changed; `schedule` and `review` make the decisions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator, Mapping
 from typing import Final
 
-from jobmanager.core import explain, recall
+from jobmanager.core import explain
+from jobmanager.core.config import DEFAULT_PARTITION, ONE_FAIR_QUEUE, QUEUE_PER_NAMESPACE, Config
+from jobmanager.core.decisions import Decision, Outlet
 from jobmanager.core.explain import Explanation
-from jobmanager.core.nodes import NodeIndex
-from jobmanager.core.objects import (
-    Allocation,
-    AllocationId,
-    Application,
-    ApplicationId,
-    Ask,
-    Node,
-    Reservation,
-    Shape,
-)
-from jobmanager.core.waiting import WaitingAsks
+from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Submission, Terms
+from jobmanager.core.partition import Partition
+from jobmanager.core.pools import Node
 from slotyard.resources import Resources
 
-DEFAULT_QUEUE: Final = "root.default"
-IDLE_AFTER: Final = 0.2
-"""Seconds without a task after which a slot goes to anyone who can use it, whatever the shares."""
-
-
-@dataclass(frozen=True, slots=True)
-class Allocated:
-    allocation: Allocation
-
-
-@dataclass(frozen=True, slots=True)
-class Recalled:
-    """An idle allocation is owed to another application."""
-
-    allocation: Allocation
+ENDED_APPLICATIONS: Final = 1000
+_NO_LIMIT: Final = 1 << 62
 
 
 class RMProxy:
-    """One queue, shared between applications by dominant resource share."""
+    """Every cluster has its own nodes and applications, in its own copy of the file's partitions."""
 
-    def __init__(self, last_allocation: int = 0) -> None:
-        self._nodes = NodeIndex()
-        self._applications: dict[ApplicationId, Application] = {}
-        self._waiting = WaitingAsks()
-        self._last_allocation = last_allocation
-        self._idle_since: dict[Allocation, float] = {}
-        self._gained_room: dict[Node, None] = {}
-        self._shares_stale = False
-        self._next_idle_check = float("-inf")
+    def __init__(
+        self, cluster_id: str = "local", config: Config | None = None, last_allocation: int = 0
+    ) -> None:
+        self.cluster_id = cluster_id
+        self.config = config
+        self.partitions: dict[str, Partition] = {}
+        """By full name, as in "[local]default"."""
+        self.ended: deque[Application] = deque(maxlen=ENDED_APPLICATIONS)
+        self._outlet = Outlet(last_allocation)
+        self._clusters: dict[str, None] = {}
+        self.add_cluster(cluster_id)
 
     @property
-    def nodes(self) -> Mapping[str, Node]:
-        return self._nodes.by_id
+    def home(self) -> Partition:
+        """The partition of the TaskManagers and the jobs."""
+        return self.partitions[f"[{self.cluster_id}]{DEFAULT_PARTITION}"]
 
-    def add_node(self, node_id: str, capacity: Resources, labels: Mapping[str, str]) -> None:
+    def add_cluster(self, cluster: str) -> None:
+        self._clusters[cluster] = None
+        self._configure_cluster(cluster)
+
+    def remove_cluster(self, cluster: str) -> None:
+        del self._clusters[cluster]
+        for partition in [each for each in self.partitions.values() if each.cluster == cluster]:
+            self._shut_down(partition)
+
+    def conflicts(self, config: Config) -> Iterator[str]:
+        """Why the configuration cannot be put in force now."""
+        by_name = {each.name: each for each in config.partitions}
+        if DEFAULT_PARTITION not in by_name:
+            yield f'it has no partition named "{DEFAULT_PARTITION}", which is where TaskManagers and jobs are'
+        for partition in self.partitions.values():
+            if new := by_name.get(partition.config.name):
+                yield from partition.tree.conflicts(new.root)
+
+    def configure(self, config: Config) -> None:
+        self.config = config
+        for cluster in self._clusters:
+            self._configure_cluster(cluster)
+
+    def add_node(
+        self, partition: Partition, node_id: str, capacity: Resources, labels: Mapping[str, str]
+    ) -> Node:
         """Adds a node, which takes no allocation until it is made schedulable."""
-        self._nodes.add(Node(node_id, capacity, labels))
-        self._shares_stale = True
+        node = Node(node_id, capacity, labels, partition.name)
+        partition.add_node(node)
+        return node
 
-    def set_schedulable(self, node_id: str, schedulable: bool) -> None:
-        node = self.nodes[node_id]
-        node.schedulable = schedulable
-        self._nodes.refile(node)
-        if schedulable:
-            self._gained_room[node] = None
-        else:
-            for reservation in list(node.reservations):
-                self._unreserve(reservation)
+    def set_schedulable(self, node: Node, schedulable: bool) -> None:
+        self.partitions[node.partition].set_schedulable(node, schedulable)
 
-    def remove_node(self, node_id: str) -> None:
-        """Removes a node, and releases the allocations on it."""
-        self.set_schedulable(node_id, False)
-        node = self.nodes[node_id]
-        for allocation in list(node.allocations.values()):
-            self.release(allocation)
-        self._nodes.remove(node)
-        self._shares_stale = True
+    def resize_node(self, node: Node, capacity: Resources, occupied: Resources) -> None:
+        """It evicts nothing."""
+        self.partitions[node.partition].resize_node(node, capacity, occupied)
 
-    def add_application(self, application_id: ApplicationId, user: str) -> Application:
-        application = self._applications[application_id] = Application(application_id, user, DEFAULT_QUEUE)
-        return application
+    def remove_node(self, node: Node, message: str = "its node was removed") -> None:
+        self.partitions[node.partition].remove_node(node, message)
 
-    def remove_application(self, application_id: ApplicationId) -> None:
-        for ask in self._applications.pop(application_id).asks.values():
-            ask.count = 0
-            for allocation in list(ask.allocations.values()):
-                self.release(allocation)
-            self._refile(ask.application)
+    def add_application(
+        self, partition: Partition, submission: Submission, queue: str | None = None
+    ) -> Application:
+        """Its id must not be in use. It may come back Rejected, unless it is restored to a given `queue`."""
+        return partition.applications.add(submission, queue)
 
-    def ask(self, application_id: ApplicationId, key: str, shape: Shape, count: int) -> Ask:
-        """Sets how many allocations a key wants. The count is absolute, so repeats are harmless."""
-        application = self._applications[application_id]
-        ask = application.asks.get(key)
-        if ask is None:
-            ask = application.asks[key] = Ask(application, key, shape)
-        was_waiting, ask.count = bool(ask.pending), count
-        if was_waiting != bool(ask.pending):
-            self._refile(application)
-            self._next_idle_check = float("-inf")
+    def remove_application(self, application: Application) -> None:
+        """Ends it, with all that it holds and waits for."""
+        self._partition_of(application).applications.remove(application)
+
+    def ask(self, application: Application, key: str, terms: Terms, count: int = 0) -> Ask:
+        """Replaces the ask of that key, if there is one. The allocations that it got stay."""
+        ask = self._partition_of(application).applications.new_ask(application, key, terms)
+        if count:
+            self.set_count(ask, count)
         return ask
 
-    def recover(self, ask: Ask, allocation_id: AllocationId, node_id: str, now: float) -> Allocation:
-        """Charges an allocation that an earlier JobManager granted."""
-        return self._charge(ask, allocation_id, self.nodes[node_id], now)
+    def set_count(self, ask: Ask, count: int) -> None:
+        """Sets how many allocations the ask wants in all. The count is absolute, so repeats are harmless."""
+        partition = self._partition_of(ask.application)
+        if count and not ask.pending:
+            partition.recall.check_idle_soon()
+        partition.applications.set_count(ask, count)
 
-    def at_boundary(self, allocation: Allocation, now: float) -> bool:
-        """Notes that a task has ended in the allocation, and says whether it is now recalled."""
-        allocation.reused = True
-        return allocation.releasing or self._try_recall(allocation, idle=False, now=now)
+    def recover(self, ask: Ask, node: Node, allocation_id: AllocationId) -> Allocation:
+        """Charges a slot that an earlier JobManager granted, whatever the limits."""
+        return self._partition_of(ask.application).applications.recover(ask, allocation_id, node)
 
-    def warmed_up(self, allocation: Allocation, now: float) -> None:
+    def adopt(
+        self,
+        application: Application,
+        key: str,
+        terms: Terms,
+        node: Node,
+        allocation_id: AllocationId | None = None,
+    ) -> Allocation:
+        """Likewise for a shim's allocation. An ask of the same key is left as it is."""
+        ask = Ask(application, key, terms, next(self._outlet.serials), count=1)
+        return self.recover(ask, node, allocation_id or self.new_allocation_id())
+
+    def new_allocation_id(self) -> AllocationId:
+        return self._outlet.allocation_id()
+
+    def record_size(self, allocation: Allocation, resources: Resources) -> None:
+        """Takes note, whatever the limits, that an allocation has been resized."""
+        self._partition_of(allocation.application).books.regrant(allocation, resources)
+
+    def at_boundary(self, allocation: Allocation) -> bool:
+        """Notes that a task has ended in the slot, and says whether it is now recalled."""
+        return self._partition_of(allocation.application).recall.at_boundary(allocation)
+
+    def warmed_up(self, allocation: Allocation) -> None:
         """Says that the time since the grant was spent on a start that another grant would repeat."""
-        earning = min(recall.WORK_PER_WARM_UP * (now - allocation.since), recall.LONGEST_TURN)
-        allocation.worth_keeping_until = now + earning
+        self._partition_of(allocation.application).recall.warmed_up(allocation)
 
-    def set_idle(self, allocation: Allocation, since: float | None) -> None:
-        """Says since when the allocation has had no task, or with None that it has one."""
-        if since is None:
-            self._idle_since.pop(allocation, None)
+    def set_idle(self, allocation: Allocation, idle: bool) -> None:
+        idle_since = self._partition_of(allocation.application).books.idle_since
+        if idle:
+            idle_since[allocation] = self._outlet.now
         else:
-            self._idle_since[allocation] = since
+            idle_since.pop(allocation, None)
 
     def begin_release(self, allocation: Allocation) -> None:
-        """Says that the allocation will be released soon, so that no other is recalled in its place."""
-        self._idle_since.pop(allocation, None)
-        if not allocation.releasing:
-            allocation.releasing = True
-            allocation.ask.application.releasing += allocation.granted
+        """Says that the allocation will be released soon, so that no other is taken in its place."""
+        self._partition_of(allocation.application).books.set_releasing(allocation, True)
 
-    def release(self, allocation: Allocation) -> None:
-        """Ends the charge. Releasing twice does nothing."""
-        node, application = allocation.node, allocation.ask.application
-        if allocation.id not in node.allocations:
-            return
-        self.begin_release(allocation)
-        del node.allocations[allocation.id], allocation.ask.allocations[allocation.id]
-        node.allocated -= allocation.granted
-        application.allocated -= allocation.granted
-        application.releasing -= allocation.granted
-        self._nodes.refile(node)
-        self._gained_room[node] = None
-        self._refile(application)
-        self._waiting.send_to_back(allocation.ask)
+    def release(self, allocation: Allocation, replaced: bool = False) -> None:
+        """Ends the charge. `replaced` confirms that a placeholder has made way. A repeat does nothing."""
+        if allocation.live:
+            self._partition_of(allocation.application).applications.release(allocation, replaced)
 
-    def schedule(self, now: float) -> list[Allocated | Recalled]:
-        """Places what can be placed. It costs next to nothing when nothing has changed."""
-        if not self._waiting:
-            self._gained_room.clear()
-            return []
-        if self._shares_stale:
-            self._shares_stale = False
-            for waiting in self._waiting.asks():
-                self._refile(waiting.application)
-        decisions: list[Allocated | Recalled] = []
-        while True:
-            decisions += self._use_gained_room(now)
-            ask = self._waiting.first_open()
-            if ask is None:
-                return decisions + self._recall_idle(now)
-            if node := self._nodes.find(ask.shape):
-                decisions.append(self._allocate(ask, node, now))
-            else:
-                self._waiting.block(ask.shape)
+    def advance(self, now: float) -> None:
+        """Moves the core's clock, and fires the timers that are due."""
+        self._outlet.now = now
+        for partition in self.partitions.values():
+            partition.applications.fire_timers()
 
-    def why_impossible(self, shape: Shape) -> str | None:
-        """Why no registered node could ever run the shape. None if one could, or if there are no nodes."""
-        return explain.why_impossible(shape, self.nodes.values()) if self.nodes else None
+    def schedule(self, limit: int = _NO_LIMIT) -> list[Decision]:
+        """Makes up to `limit` grants, and returns all that has been decided since the last call.
 
-    def why_waiting(self, ask: Ask) -> Explanation:
-        return explain.why_waiting(ask.shape, self.nodes.values())
-
-    def _use_gained_room(self, now: float) -> list[Allocated]:
-        decisions = []
-        while self._gained_room:
-            node, _ = self._gained_room.popitem()
-            for reservation in node.reservations:
-                if reservation.ask.shape.resources.fits_in(node.room(before=reservation)):
-                    decisions.append(self._allocate(reservation.ask, node, now))
-                    break
-            else:
-                self._waiting.reopen_for(node)
+        It costs next to nothing when nothing has changed.
+        """
+        for partition in self.partitions.values():
+            limit -= partition.schedule(limit)
+        decisions, self._outlet.decisions = self._outlet.decisions, []
         return decisions
 
-    def _recall_idle(self, now: float) -> list[Recalled]:
-        if now < self._next_idle_check or not self._waiting:
-            return []
-        self._next_idle_check = now + IDLE_AFTER
-        idle = [allocation for allocation, since in self._idle_since.items() if now - since >= IDLE_AFTER]
-        for allocation in idle:
-            allocation.reused = True
-        return [Recalled(allocation) for allocation in idle if self._try_recall(allocation, True, now)]
+    def review(self) -> None:
+        """Reserves and preempts for those who have waited. Call it a few times a second, after `schedule`."""
+        for partition in self.partitions.values():
+            partition.review()
 
-    def _try_recall(self, allocation: Allocation, idle: bool, now: float) -> bool:
-        if not self._waiting or not allocation.node.schedulable:
-            return False
-        reservation = recall.find_claim(allocation, self._waiting, self._nodes.capacity, idle, now)
-        if reservation is None:
-            return False
-        if reservation not in reservation.ask.reservations:
-            reservation.ask.reservations.append(reservation)
-            reservation.node.reservations.append(reservation)
-        self.begin_release(allocation)
-        if not idle:
-            allocation.ask.application.next_turn = now + recall.TURN
-        return True
+    def why_rejected(self, submission: Submission) -> str | None:
+        """Why no queue would take a job."""
+        return self.home.applications.draft(submission).message or None
 
-    def _allocate(self, ask: Ask, node: Node, now: float) -> Allocated:
-        here = [reservation for reservation in ask.reservations if reservation.node is node]
-        partial = [reservation for reservation in ask.reservations if not reservation.covered]
-        for reservation in dict.fromkeys(here[:1] + partial):
-            self._unreserve(reservation)
-        self._last_allocation += 1
-        return Allocated(self._charge(ask, AllocationId(self._last_allocation), node, now))
+    def why_no_quota(self, submission: Submission, terms: Terms) -> str | None:
+        """Which limit a job that a queue would take could never run under."""
+        application = self.home.applications.draft(submission)
+        self.home.tree.enrol(application)
+        cause = explain.why_no_quota(terms, application.accounts)
+        self.home.tree.disenrol(application)
+        return cause
 
-    def _charge(self, ask: Ask, allocation_id: AllocationId, node: Node, now: float) -> Allocation:
-        resources = ask.shape.resources
-        allocation = Allocation(allocation_id, ask, node, resources, resources, now)
-        node.allocations[allocation_id] = ask.allocations[allocation_id] = allocation
-        node.allocated += resources
-        ask.application.allocated += resources
-        self._nodes.refile(node)
-        self._refile(ask.application)
-        return allocation
+    def why_no_node(self, terms: Terms) -> str | None:
+        """Why the registered nodes could never run a job. None if they could, or if there are none."""
+        nodes = self.home.books.nodes
+        if not nodes.by_id or nodes.could_seat(terms.shape, terms.gang or 1, terms.one_per_node):
+            return None
+        return explain.why_no_node(terms, nodes.by_id.values())
 
-    def _refile(self, application: Application) -> None:
-        share = application.allocated.share_of(self._nodes.capacity)
-        for ask in application.asks.values():
-            self._waiting.file(ask, share)
-            while ask.reservations and not ask.pending:
-                self._unreserve(ask.reservations[-1])
+    def why_waiting(self, application: Application) -> Explanation | None:
+        """The cause for the ask that would be served first. None if nothing is pending."""
+        pending = (ask for ask in application.asks.values() if ask.pending)
+        ask = min(pending, key=lambda ask: (ask.held_back, -ask.terms.priority, ask.serial), default=None)
+        return explain.why_waiting(ask, self._partition_of(application)) if ask else None
 
-    def _unreserve(self, reservation: Reservation) -> None:
-        reservation.ask.reservations.remove(reservation)
-        reservation.node.reservations.remove(reservation)
-        self._gained_room[reservation.node] = None
+    def _partition_of(self, application: Application) -> Partition:
+        return self.partitions[application.partition]
+
+    def _configure_cluster(self, cluster: str) -> None:
+        own = cluster == self.cluster_id
+        config = self.config or (ONE_FAIR_QUEUE if own else QUEUE_PER_NAMESPACE)
+        wanted = {f"[{cluster}]{each.name}": each for each in config.partitions}
+        for name, partition in list(self.partitions.items()):
+            if partition.cluster == cluster and name not in wanted:
+                self._shut_down(partition)
+        for name, each in wanted.items():
+            if name in self.partitions:
+                self.partitions[name].configure(each)
+            else:
+                self.partitions[name] = Partition(cluster, each, self._outlet, own, self.ended.append)
+
+    def _shut_down(self, partition: Partition) -> None:
+        for node in list(partition.books.nodes.by_id.values()):
+            partition.remove_node(node, f"partition {partition.name} was removed")
+        for application in list(partition.applications.by_id.values()):
+            partition.applications.remove(application)
+        del self.partitions[partition.name]

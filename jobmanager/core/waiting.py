@@ -1,85 +1,282 @@
-"""Waiting asks, indexed by shape, with the application that holds the least at the front."""
+"""Waiting asks, in the order in which they are served.
 
-from bisect import bisect_left, insort
-from collections.abc import Iterator
-from heapq import heappop, heappush
-from itertools import count
+Asks that could be placed under just the same conditions share a lane, and only its front is ever tried. A
+lane that cannot be served is parked on the one resource that it lacks, and costs nothing until there is
+that much. Queues are ordered only while an open lane is below them.
+"""
 
-from jobmanager.core.objects import Ask, Node, Shape
+from __future__ import annotations
 
-_Place = tuple[float, int, Ask]
-"""Share, then turn. Turns are unique, so asks are never compared."""
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from jobmanager.core.containers import Key, Line, Thresholds
+from jobmanager.core.objects import Application, Ask, Shape
+from jobmanager.core.pools import Account, Node
+from jobmanager.core.queues import Queue
+
+_Where = tuple[str, frozenset[tuple[str, str]]]
+"""A shape's node and constraints."""
+
+
+class LaneKey(NamedTuple):
+    accounts: tuple[Account, ...]
+    shape: Shape
+    gang: int
+    one_per_node: bool
+    seated: bool
+
+
+@dataclass(slots=True, eq=False)
+class Lane:
+    key: LaneKey
+    leaf: Queue
+    wants: Line[_Want] = field(default_factory=Line)
+    stale: dict[_Want, None] = field(default_factory=dict)
+    """Those whose place is out of date. It is put right when the lane is next looked at."""
+    parked_on: Account | _Where | None = None
+    possible: tuple[int, bool] = (-1, False)
+    """Whether the nodes of that version could run it."""
+
+
+@dataclass(slots=True, eq=False)
+class _Want:
+    """One application's asks of one priority in one lane, oldest first."""
+
+    lane: Lane
+    application: Application
+    priority: int
+    asks: OrderedDict[Ask, None] = field(default_factory=OrderedDict)
 
 
 class WaitingAsks:
-    def __init__(self) -> None:
-        self._lines: dict[Shape, list[_Place]] = {}
-        self._places: dict[Ask, _Place] = {}
-        self._turns = count()
-        # Shapes that may fit somewhere. The others are not tried again until a node gains room.
-        self._open: set[Shape] = set()
-        self._fronts: list[tuple[float, int, int, Shape]] = []
-        """A heap of the fronts of the open shapes' lines, and of former fronts, which are passed over."""
+    def __init__(self, root: Queue, capacity: Mapping[str, int], raw_usage: bool) -> None:
+        """With `raw_usage`, fair leaves compare plain amounts of whatever they have no guarantee for."""
+        self.lanes: dict[LaneKey, Lane] = {}
+        self.least_need: dict[str, int] | None = None
+        """No open lane needs less than this on a node."""
+        self._root = root
+        self._capacity = capacity
+        self._raw_usage = raw_usage
+        self._wants: dict[tuple[Lane, Application, int], _Want] = {}
+        self._want_of: dict[Ask, _Want] = {}
+        self._fresh: defaultdict[Application, dict[_Want, None]] = defaultdict(dict)
+        """Each application's wants that are not stale."""
+        self._open_lanes: dict[Queue, Line[Lane]] = {}
+        self._open_children: dict[Queue, Line[Queue]] = {}
+        self._moved_lanes: dict[Lane, None] = {}
+        self._moved_leaves: dict[Queue, None] = {}
+        self._parked_on_accounts: dict[Account, Thresholds[Lane]] = {}
+        self._parked_on_nodes: dict[str, dict[frozenset[tuple[str, str]], Thresholds[Lane]]] = {}
 
-    def __bool__(self) -> bool:
-        return bool(self._places)
+    def __contains__(self, ask: Ask) -> bool:
+        return ask in self._want_of
 
-    def asks(self) -> list[Ask]:
-        return list(self._places)
+    def add(self, ask: Ask) -> None:
+        application, terms = ask.application, ask.terms
+        key = LaneKey(application.accounts, terms.shape, terms.gang, terms.one_per_node, application.seated)
+        lane = self.lanes.get(key)
+        if lane is None:
+            lane = self.lanes[key] = Lane(key, application.queue)
+            self._open(lane)
+        want = self._wants.get((lane, application, terms.priority))
+        if want is None:
+            want = self._wants[lane, application, terms.priority] = _Want(lane, application, terms.priority)
+            self._outdate(want)
+        want.asks[ask] = None
+        self._want_of[ask] = want
 
-    def file(self, ask: Ask, share: float) -> None:
-        """Puts the ask where its share says, or takes it out if nothing of it is pending."""
-        place = self._places.pop(ask, None)
-        if place:
-            line = self._lines[ask.shape]
-            del line[bisect_left(line, place[:2])]
-        if ask.pending:
-            if ask.shape not in self._lines:
-                self._lines[ask.shape] = []
-                self._open.add(ask.shape)
-            self._places[ask] = (share, place[1] if place else next(self._turns), ask)
-            insort(self._lines[ask.shape], self._places[ask])
-        elif place and not line:
-            del self._lines[ask.shape]
-            self._open.discard(ask.shape)
-        self._note_front(ask.shape)
+    def remove(self, ask: Ask) -> None:
+        want = self._want_of.pop(ask)
+        lane, application = want.lane, want.application
+        del want.asks[ask]
+        self._outdate(want)
+        if want.asks:
+            return
+        del self._wants[lane, application, want.priority], lane.stale[want]
+        lane.wants.discard(want)
+        if not (lane.wants or lane.stale):
+            del self.lanes[lane.key]
+            self._unpark(lane)
+            self._close(lane)
 
-    def send_to_back(self, ask: Ask) -> None:
-        """Puts the ask behind all others of its share."""
-        if place := self._places.get(ask):
-            line = self._lines[ask.shape]
-            del line[bisect_left(line, place[:2])]
-            self._places[ask] = (place[0], next(self._turns), ask)
-            insort(line, self._places[ask])
-            self._note_front(ask.shape)
+    def reorder(self, application: Application) -> None:
+        """Call when what decides the application's place in its leaf has changed."""
+        for want in self._fresh.pop(application, ()):
+            want.lane.stale[want] = None
+            if want.lane.parked_on is None:
+                self._moved_lanes[want.lane] = None
 
-    def first_open(self) -> Ask | None:
-        while self._fronts:
-            share, turn, _, shape = self._fronts[0]
-            if shape in self._open and self._lines[shape][0][:2] == (share, turn):
-                return self._lines[shape][0][2]
-            heappop(self._fronts)
+    def reorder_leaf(self, leaf: Queue) -> None:
+        """Call when the leaf's usage, backlog or priority has changed."""
+        self._moved_leaves[leaf] = None
+
+    def reorder_all(self) -> None:
+        """Call when the capacity that shares are measured against has changed."""
+        self._moved_leaves.update(dict.fromkeys(self._open_lanes))
+        for application in [each for each in self._fresh if each.allocated and each.queue.policies.fair]:
+            self.reorder(application)
+
+    def first_open(self) -> Lane | None:
+        while self._moved_lanes:
+            lane = self._moved_lanes.popitem()[0]
+            line = self._open_lanes.get(lane.leaf)
+            if line is None:
+                line = self._open_lanes[lane.leaf] = Line()
+                self._moved_leaves[lane.leaf] = None
+            line.put(lane, self._freshen(lane).first_key())
+        while self._moved_leaves:
+            self._refile_lineage(self._moved_leaves.popitem()[0])
+        queue = self._root
+        while children := self._open_children.get(queue):
+            queue = children.first()
+        if lanes := self._open_lanes.get(queue):
+            return lanes.first()
+        self.least_need = None
         return None
 
-    def block(self, shape: Shape) -> None:
-        self._open.remove(shape)
+    def front(self, lane: Lane) -> Ask:
+        return next(iter(self._freshen(lane).first().asks))
 
-    def reopen_for(self, node: Node) -> None:
-        room = node.room()
-        for shape in self._lines if node.schedulable and room else ():
-            if shape.resources.fits_in(room) and shape not in self._open and node.has_labels(shape):
-                self._open.add(shape)
-                self._note_front(shape)
+    def asks_in(self, lane: Lane) -> Iterator[Ask]:
+        """In order. The lane must not change meanwhile."""
+        return (ask for want in self._freshen(lane).in_order() for ask in want.asks)
 
-    def lines_for(self, node: Node) -> Iterator[Iterator[Ask]]:
-        """For each shape that the node could run, neediest first, its asks in order."""
-        for line in sorted(self._lines.values(), key=lambda line: line[0]):
-            if node.could_run(line[0][2].shape):
-                yield (ask for _, _, ask in line)
+    def ranked(self, lanes: list[Lane]) -> list[Lane]:
+        """The lanes, parked or not, in the order in which they would be served."""
+        places: dict[Queue, list[Key]] = {}
+        for leaf in {lane.leaf for lane in lanes}:
+            places[leaf] = [self._queue_key(queue, parent) for queue, parent in _steps(leaf)][::-1]
+        return sorted(lanes, key=lambda lane: (places[lane.leaf], self._freshen(lane).first_key()))
 
-    def _note_front(self, shape: Shape) -> None:
-        if not self._open:
-            self._fronts.clear()
-        elif shape in self._open:
-            share, turn, _ = self._lines[shape][0]
-            heappush(self._fronts, (share, turn, next(self._turns), shape))
+    def park_on_account(self, lane: Lane, account: Account, name: str, amount: int) -> None:
+        self._close(lane)
+        lane.parked_on = account
+        self._parked_on_accounts.setdefault(account, Thresholds()).put(lane, name, amount)
+
+    def park_on_nodes(self, lane: Lane) -> None:
+        self._close(lane)
+        shape = lane.key.shape
+        lane.parked_on = (shape.node, shape.constraints)
+        by_constraints = self._parked_on_nodes.setdefault(shape.node, {})
+        # Any resource will do. The first node that has this one and lacks another corrects the choice.
+        scarcest = max(
+            shape.resources, key=lambda name: shape.resources[name] / self._capacity.get(name, 0.5)
+        )
+        by_constraints.setdefault(shape.constraints, Thresholds()).put(
+            lane, scarcest, shape.resources[scarcest]
+        )
+
+    def wake_account(self, account: Account) -> None:
+        if parked := self._parked_on_accounts.get(account):
+            for lane in parked.take(account.vacancy):
+                self.reopen(lane)
+
+    def wake_node(self, node: Node) -> None:
+        for required in ("", node.id):
+            for constraints, parked in list(self._parked_on_nodes.get(required, {}).items()):
+                if constraints and not all(node.labels.get(label) == value for label, value in constraints):
+                    continue
+                fitting = []
+                for lane in parked.take(node.room):
+                    need = lane.key.shape.resources
+                    if (name := node.lacks(need)) is None:
+                        fitting.append(lane)
+                    else:
+                        parked.put(lane, name, need[name])
+                for lane in fitting:
+                    self.reopen(lane)
+
+    def reopen(self, lane: Lane) -> None:
+        if lane.parked_on is not None:
+            self._unpark(lane)
+            self._open(lane)
+
+    def lane_of(self, ask: Ask) -> Lane:
+        return self._want_of[ask].lane
+
+    def _open(self, lane: Lane) -> None:
+        self._moved_lanes[lane] = None
+        need, least = lane.key.shape.resources, self.least_need
+        self.least_need = (
+            dict(need.items()) if least is None else {name: min(least[name], need[name]) for name in least}
+        )
+
+    def _close(self, lane: Lane) -> None:
+        self._moved_lanes.pop(lane, None)
+        if line := self._open_lanes.get(lane.leaf):
+            line.discard(lane)
+            if not line:
+                del self._open_lanes[lane.leaf]
+                self._moved_leaves[lane.leaf] = None
+
+    def _unpark(self, lane: Lane) -> None:
+        where, lane.parked_on = lane.parked_on, None
+        if isinstance(where, Account):
+            if (parked := self._parked_on_accounts.get(where)) is not None:
+                parked.discard(lane)
+                if not parked:
+                    del self._parked_on_accounts[where]
+        elif where and (by_constraints := self._parked_on_nodes.get(where[0])):
+            if (parked := by_constraints.get(where[1])) is not None:
+                parked.discard(lane)
+                if not parked:
+                    del by_constraints[where[1]]
+            if not by_constraints:
+                del self._parked_on_nodes[where[0]]
+
+    def _outdate(self, want: _Want) -> None:
+        lane = want.lane
+        lane.stale[want] = None
+        if fresh := self._fresh.get(want.application):
+            fresh.pop(want, None)
+            if not fresh:
+                del self._fresh[want.application]
+        if lane.parked_on is None:
+            self._moved_lanes[lane] = None
+
+    def _freshen(self, lane: Lane) -> Line[_Want]:
+        while lane.stale:
+            want = lane.stale.popitem()[0]
+            self._fresh[want.application][want] = None
+            lane.wants.put(want, self._want_key(want))
+        return lane.wants
+
+    def _want_key(self, want: _Want) -> Key:
+        application = want.application
+        leaf, rank = application.queue, -(application.priority.value or 0)
+        place: object = application.serial
+        if leaf.policies.fair and self._raw_usage:
+            used = application.allocated.items()
+            place = sorted([amount / (leaf.guaranteed.get(name) or 1) for name, amount in used], reverse=True)
+        elif leaf.policies.fair:
+            place = sorted(leaf.shares(application.allocated, self._capacity), reverse=True)
+        within = (application.turn, -want.priority, next(iter(want.asks)).serial)
+        return (rank, place, *within) if leaf.policies.priority_first else (place, rank, *within)
+
+    def _queue_key(self, queue: Queue, parent: Queue) -> Key:
+        rank, share = -(queue.priority or 0), max(queue.shares(queue.allocated, self._capacity), default=0)
+        if parent.policies.priority_first:
+            return (rank, share, -queue.backlog, queue.serial)
+        return (share, rank, -queue.backlog, queue.serial)
+
+    def _refile_lineage(self, leaf: Queue) -> None:
+        is_open = leaf in self._open_lanes
+        for queue, parent in _steps(leaf):
+            line = self._open_children.get(parent)
+            if is_open:
+                if line is None:
+                    line = self._open_children[parent] = Line()
+                line.put(queue, self._queue_key(queue, parent))
+            elif line is not None:
+                line.discard(queue)
+                if not line:
+                    del self._open_children[parent]
+            is_open = bool(line)
+
+
+def _steps(leaf: Queue) -> Iterator[tuple[Queue, Queue]]:
+    """Each queue from the leaf up, with its parent."""
+    return zip(leaf.lineage, leaf.lineage[1:], strict=False)

@@ -26,11 +26,14 @@ class JobSummary:
     tasks: dict[str, int]
     failures: list[FailureGroup] = field(default_factory=list)
     node_directories: dict[str, str] = field(default_factory=dict)
+    preemptions: int = 0
+    last_preemption: str = ""
 
 
 class ExecutionGraph:
-    def __init__(self, job_id: JobId, plan: JobPlan, epoch: int, at: float) -> None:
+    def __init__(self, job_id: JobId, plan: JobPlan, epoch: int, at: float, queue: str = "") -> None:
         self.id = job_id
+        self.queue = queue
         self.plan = plan
         self.vertex = ExecutionJobVertex(plan.vertex, epoch, at)
         self.state = JobState.CREATED
@@ -38,6 +41,7 @@ class ExecutionGraph:
         self.error = ""
         self.failures = Failures()
         self.node_directories: dict[str, str] = {}
+        self.preemptions, self.last_preemption = 0, ""
         self._listeners: list[JobListener] = []
 
     def add_listener(self, listener: JobListener) -> None:
@@ -62,16 +66,19 @@ class ExecutionGraph:
         self.state, self.error = summary.state, summary.error
         self.timestamps = {JobState(state): at for state, at in summary.timestamps.items()}
         self.node_directories = dict(summary.node_directories)
+        self.preemptions, self.last_preemption = summary.preemptions, summary.last_preemption
 
-    def summary(self, queue: str) -> JobSummary:
+    def summary(self) -> JobSummary:
         return JobSummary(
             self.id,
             self.plan.label,
-            queue,
+            self.queue,
             self.state,
             self.error,
             {state.value: at for state, at in self.timestamps.items()},
             {state.value: count for state, count in self.vertex.counts.items() if count},
             self.failures.groups(),
             dict(self.node_directories),
+            self.preemptions,
+            self.last_preemption,
         )

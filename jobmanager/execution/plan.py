@@ -18,6 +18,7 @@ class VertexPlan:
     """None for an open vertex, which gains a subtask with each call."""
     entries: Sequence[bytes] = ()
     require: frozenset[tuple[str, str]] = frozenset()
+    one_per_node: bool = False
     throttle: int = 0
     retries: int = 0
     no_requeue: bool = False
@@ -45,6 +46,14 @@ class JobLabel:
     code: str = "none"
     directory: str = ""
     retry_of: int = 0
+    groups: tuple[str, ...] = ()
+    priority: int = 0
+    gang: int = 0
+    parent_slot: str = ""
+    bound_to: int = 0
+    """The shim's allocation that it runs in, or 0."""
+    application: str = ""
+    """That allocation's. Any other job is an application itself."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,3 +61,5 @@ class JobPlan:
     label: JobLabel
     vertex: VertexPlan
     max_fails: int | None = None
+    queue: str = ""
+    """The one that it asks for."""

@@ -5,7 +5,7 @@ ended, so a vertex costs memory in proportion to what is in flight.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from jobmanager.execution import transitions
 from jobmanager.execution.attempt import Execution
@@ -94,6 +94,22 @@ class ExecutionJobVertex:
         self.counts[ended.state] -= 1
         self.counts[TaskState.CREATED] += 1
         return execution
+
+    def start_over(self, number: int, ended: Mapping[int, TaskState], at: float) -> list[Execution]:
+        """Gives every subtask a new attempt of this number, in CREATED, unless it has ended already."""
+        assert not self.live, "an attempt has not ended"
+        attempt, subtasks = attempt_id(self._epoch, number), range(len(self.plan.indexes or ()))
+        self.untouched = SubtaskSet(0)
+        self.counts = dict.fromkeys(TaskState, 0)
+        for subtask in subtasks:
+            self.counts[ended.get(subtask, TaskState.CREATED)] += 1
+            if subtask not in ended:
+                self.live[subtask] = Execution(subtask, attempt, self.plan.arguments_of(subtask), b"", at)
+        return list(self.live.values())
+
+    def in_line(self) -> list[int]:
+        """The subtasks that `waiting` counts."""
+        return [*self._ready, *(self.untouched if self.untouched_state is TaskState.SCHEDULED else ())]
 
     def forget(self, execution: Execution) -> None:
         """Drops a call that has no slot, as if it had never been sent."""

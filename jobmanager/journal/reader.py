@@ -56,12 +56,16 @@ class JournalReader:
             slots.setdefault(held.job, []).append(held)
         query = "SELECT id, summary, spec FROM jobs JOIN specs ON job = id WHERE ended IS NULL ORDER BY id"
         unfinished = f"SELECT * {_ATTEMPTS} AND state != 'FINISHED' ORDER BY subtask, number"
-        for job, summary, spec in rows(query):
+        for job, encoded, spec in rows(query):
+            summary = decode_summary(encoded)
             yield StoredJob(
-                decode_summary(summary),
+                summary,
                 spec,
                 self.finished_subtasks(job),
                 list(map(EndedAttempt._make, rows(unfinished, (job,)))),
+                list(map(EndedAttempt._make, rows(f"SELECT * {_ATTEMPTS}", (job,))))
+                if summary.label.gang
+                else [],
                 slots.get(job, []),
                 list(map(Dispatched._make, rows("SELECT * FROM dispatched WHERE job = ?", (job,)))),
             )

@@ -149,7 +149,8 @@ class JournalWriter:
                 run("DELETE FROM slots WHERE node = ?", (record.name,))
             case records.Stored():
                 run(
-                    "INSERT INTO documents VALUES (?,?,?) ON CONFLICT (kind, key) DO UPDATE SET data = excluded.data",
+                    "INSERT INTO documents VALUES (?,?,?) "
+                    "ON CONFLICT (kind, key) DO UPDATE SET data = excluded.data",
                     record,
                 )
             case records.Erased():

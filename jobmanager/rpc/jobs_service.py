@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator
 from contextlib import suppress
+from functools import partial
 from typing import Final
 
 import structlog
@@ -17,7 +18,7 @@ from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.task_listing import list_tasks
 from jobmanager.runtime import Runtime
 from slotyard.errors import InvalidRequest, Refused
-from slotyard.states import JobState
+from slotyard.states import TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import jobs_pb2_grpc
 
@@ -43,9 +44,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             large = any(
                 len(vertex.array.entries) + len(vertex.array.ranges) > 1000 for vertex in spec.vertices
             )
-            plan = (
-                await asyncio.to_thread(specs.plan_new, spec, user) if large else specs.plan_new(spec, user)
-            )
+            make_plan = partial(specs.plan_new, spec, user, groups=request.groups)
+            plan = await asyncio.to_thread(make_plan) if large else make_plan()
             if not spec.key:
                 return await self._submit(plan, spec, STAGING)
             async with self._keys:
@@ -64,15 +64,20 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             summary = await self._runtime.stored_summary(job)
             if not summary.label.command:
                 raise Refused(f"job {job} was an Executor, whose calls end with their client")
+            if summary.label.bound_to:
+                raise Refused(
+                    f"job {job} ran a container of {summary.label.application}\napply its manifest again"
+                )
             finished = await self._runtime.journal.read(lambda journal: journal.finished_subtasks(job))
-            if summary.state is JobState.FINISHED or len(finished) == sum(summary.tasks.values()):
+            if summary.tasks.keys() <= {TaskState.FINISHED}:
                 raise Refused(f"job {job} has no failed or cancelled task")
             spec = await asyncio.to_thread(
                 specs.spec_for_retry, await stored_spec(self._runtime, job), finished, request
             )
-            return await self._submit(
-                await asyncio.to_thread(specs.plan_new, spec, summary.label.user, job), spec, job
+            plan = await asyncio.to_thread(
+                specs.plan_new, spec, summary.label.user, job, summary.label.groups
             )
+            return await self._submit(plan, spec, job)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Call) -> pb.JobStatus:
         async with as_status(context):
@@ -152,18 +157,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 yield response
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Call) -> pb.ListNodesResponse:
-        instances, nodes = self._dispatcher.instances, self._dispatcher.context.rm.nodes
+        instances, nodes = self._dispatcher.instances, self._dispatcher.nodes
         known = sorted((instances.dead_hosts | instances.by_resource_id).items())
         return pb.ListNodesResponse(
             nodes=[views.node_status(instance, nodes.get(name)) for name, instance in known]
         )
 
     async def _submit(self, plan: JobPlan, spec: pb.JobSpec, upload_of: int) -> pb.SubmitJobResponse:
-        if not spec.wait_for_nodes and (cause := self._dispatcher.why_impossible(plan)):
-            raise Refused(
-                f"no node can run this task: {cause}\n"
-                "ask for something else, or wait for such a node with --wait-for-nodes"
-            )
+        if cause := self._dispatcher.why_refused(plan, spec.wait_for_nodes):
+            raise Refused(cause)
         if name := spec.vertices[0].surroundings.upload:
             upload = self._runtime.blobs.find(upload_of, name)
             # Before the job exists, so that the journal never has a job without its upload.

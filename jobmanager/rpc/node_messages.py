@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from jobmanager.execution.attempt import Detail
 from jobmanager.instances.instance import Hardware, Location, Registration
 from jobmanager.scheduling import events
-from jobmanager.scheduling.gateway import CancelTasks, Instruction, SubmitTasks
+from jobmanager.scheduling.gateway import CancelTasks, Instruction, LeasePort, SubmitTasks
 from slotyard.errors import InvalidRequest
 from slotyard.resources import VCORE
 from slotyard.wire.checks import check_name, check_resources
@@ -45,6 +45,9 @@ def event_from(item: pb.ReportItem, clock_offset: float) -> events.NodeEvent:
             return events.Heartbeat(
                 item.heartbeat.allocations[:], item.heartbeat.follows, item.heartbeat.wall_clock
             )
+        case "port_leased":
+            lease = item.port_leased
+            return events.PortLeased(lease.allocation, lease.port, lease.address, lease.error)
         case "leaving":
             return events.Leaving()
         case other:
@@ -105,6 +108,9 @@ def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
         item.cancel_tasks.allocation = instruction.allocation
         item.cancel_tasks.subtasks.extend(instruction.subtasks)
         item.cancel_tasks.stop_running = instruction.stop_running
+        item.cancel_tasks.reason, item.cancel_tasks.message = instruction.reason, instruction.message
+    elif isinstance(instruction, LeasePort):
+        item.lease_port = instruction.allocation
     else:
         item.free_slot = instruction.allocation
     return 0
@@ -119,7 +125,9 @@ def _fill_submit(submit: pb.SubmitTasks, instruction: SubmitTasks) -> int:
     size = sum(map(len, instruction.arguments)) + sum(map(len, distinct))
     if slot := instruction.slot:
         submit.slot.CopyFrom(
-            pb.SlotDescriptor(job=slot.job, granted=resources_to_wire(slot.granted), vertex=slot.vertex)
+            pb.SlotDescriptor(
+                job=slot.job, granted=resources_to_wire(slot.granted), vertex=slot.vertex, env=slot.env
+            )
         )
         size += len(slot.vertex)
     return size

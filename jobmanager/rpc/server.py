@@ -8,12 +8,28 @@ from jobmanager.rpc.blobs_service import BlobsService
 from jobmanager.rpc.calls_service import CallsService
 from jobmanager.rpc.jobs_service import JobsService
 from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.rpc.queues_service import QueuesService
+from jobmanager.rpc.scheduler_service import ResourceManagers, SchedulerService
+from jobmanager.rpc.shim_service import add_shim_services
 from jobmanager.rpc.taskmanagers_service import TaskManagersService
 from jobmanager.runtime import Runtime
 from slotyard.wire.serving import guarded_server
-from slotyard.wire.v1 import blobs_pb2_grpc, calls_pb2_grpc, jobs_pb2_grpc, taskmanagers_pb2_grpc
+from slotyard.wire.v1 import (
+    blobs_pb2_grpc,
+    calls_pb2_grpc,
+    jobs_pb2_grpc,
+    queues_pb2_grpc,
+    si_pb2_grpc,
+    taskmanagers_pb2_grpc,
+)
 
-_PUBLIC = ("slotyard.v1.Jobs", "slotyard.v1.Blobs")
+_PUBLIC = (
+    "slotyard.v1.Jobs",
+    "slotyard.v1.Blobs",
+    "slotyard.v1.Queues",
+    "slotyard.v1.Manifests",
+    "si.v1.Scheduler",
+)
 
 
 async def build_server(runtime: Runtime, links: NodeLinks, token: str) -> grpc.aio.Server:
@@ -22,6 +38,10 @@ async def build_server(runtime: Runtime, links: NodeLinks, token: str) -> grpc.a
     blobs_pb2_grpc.add_BlobsServicer_to_server(BlobsService(runtime), server)
     calls_pb2_grpc.add_CallsServicer_to_server(CallsService(runtime), server)
     taskmanagers_pb2_grpc.add_TaskManagersServicer_to_server(TaskManagersService(runtime, links), server)
+    managers = ResourceManagers(runtime)
+    si_pb2_grpc.add_SchedulerServicer_to_server(SchedulerService(runtime, managers), server)
+    queues_pb2_grpc.add_QueuesServicer_to_server(QueuesService(runtime, managers), server)
+    await add_shim_services(runtime, server)
     checks = health.aio.HealthServicer()
     for service in _PUBLIC:
         await checks.set(service, health_pb2.HealthCheckResponse.SERVING)

@@ -7,6 +7,7 @@ from typing import Final, overload
 from jobmanager.execution.plan import JobLabel, JobPlan, VertexPlan
 from jobmanager.execution.subtask_set import SubtaskSet
 from slotyard import limits
+from slotyard.errors import InvalidRequest
 from slotyard.indexes import Indexes
 from slotyard.resources import VCORE, Resources
 from slotyard.wire.checks import check_name, check_spec, indexes_of
@@ -35,9 +36,18 @@ class _Entries(Sequence[bytes]):
         )
 
 
-def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0) -> JobPlan:
+def check_identity(user: str, groups: Sequence[str]) -> None:
     check_name("user", user)
+    if len(groups) > limits.GROUPS:
+        raise InvalidRequest(f"the user has {len(groups):,} groups, and the limit is {limits.GROUPS:,}")
+    for group in groups:
+        check_name("a group", group)
+
+
+def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[str] = ()) -> JobPlan:
+    check_identity(user, groups)
     check_spec(spec)
+    check_name("parent_slot", spec.parent_slot)
     vertex = spec.vertices[0]
     command, surroundings = _shown_command(vertex.command.argv), vertex.surroundings
     directory = readable(surroundings.directory or vertex.calls.directory)
@@ -49,6 +59,10 @@ def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0) -> JobPlan:
         code="frozen" if surroundings.upload else "live" if directory else "none",
         directory=directory,
         retry_of=retry_of,
+        groups=tuple(groups),
+        priority=spec.priority,
+        parent_slot=spec.parent_slot,
+        gang=vertex.gang.size,
     )
     return _plan(spec, label)
 
@@ -59,9 +73,9 @@ def plan_stored(spec: bytes, label: JobLabel) -> JobPlan:
 
 
 def spec_for_retry(stored: bytes, finished: Sequence[int], request: pb.RetryJobRequest) -> pb.JobSpec:
-    """The same job, with only the tasks that did not finish, under their own indexes."""
+    """The same job, with only the tasks that did not finish, under their own indexes. A gang runs whole."""
     spec = pb.JobSpec.FromString(stored)
-    spec.key = ""
+    spec.key = spec.parent_slot = ""
     vertex = spec.vertices[0]
     if vertex.HasField("array"):
         indexes, entries = indexes_of(vertex), vertex.array.entries
@@ -89,13 +103,14 @@ def _plan(spec: pb.JobSpec, label: JobLabel) -> JobPlan:
         indexes=indexes,
         entries=_Entries(vertex.array.entries),
         require=frozenset(vertex.require.items()),
+        one_per_node=vertex.gang.one_per_node,
         throttle=vertex.throttle,
         retries=vertex.ending.retries,
         no_requeue=vertex.ending.no_requeue,
         idle_timeout=seconds_of(vertex.calls.idle_timeout),
         descriptor=_descriptor(vertex, indexes),
     )
-    return JobPlan(label, plan, spec.max_fails if spec.HasField("max_fails") else None)
+    return JobPlan(label, plan, spec.max_fails if spec.HasField("max_fails") else None, spec.queue)
 
 
 def _descriptor(vertex: pb.Vertex, indexes: Indexes | None) -> bytes:
@@ -104,7 +119,7 @@ def _descriptor(vertex: pb.Vertex, indexes: Indexes | None) -> bytes:
         shared.calls.CopyFrom(vertex.calls)
     else:
         shared.command.CopyFrom(vertex.command)
-        if vertex.HasField("array"):
+        if vertex.HasField("array") or vertex.gang.size:
             shared.array.task_count = vertex.array.task_count or len(indexes)
     return shared.SerializeToString()
 

@@ -62,6 +62,8 @@ async def _page(runtime: Runtime, job: int, vertex: VertexPlan, page: range) -> 
     for subtask in page:
         if subtask in in_flight:
             task = in_flight[subtask]
+            if subtask in ended and not task.node:
+                task.reason, task.message = ended[subtask].reason, ended[subtask].message
         elif subtask in ended:
             task = _ended(ended[subtask])
         else:

@@ -2,10 +2,12 @@
 
 from typing import Final
 
-from jobmanager.core.objects import Node
+from jobmanager.core.objects import Allocation
+from jobmanager.core.pools import Node
 from jobmanager.execution.graph import JobSummary
 from jobmanager.instances.instance import Instance
 from jobmanager.scheduling.scheduler import DefaultScheduler
+from jobmanager.scheduling.slot_source import application_of
 from slotyard.durations import format_duration
 from slotyard.resources import VCORE, Resources
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -43,19 +45,30 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
             node: f"{root}/{journal_id}/{job.id}/work" for node, root in job.node_directories.items()
         },
         retry_of=job.label.retry_of,
+        priority=job.label.priority,
+        parent_slot=job.label.parent_slot,
+        gang=job.label.gang,
+        preemptions=job.preemptions,
+        last_preemption=job.last_preemption,
+        application=job.label.application or application_of(job.id),
     )
 
 
 def live_job_status(job: DefaultScheduler, journal_id: str) -> pb.JobStatus:
     status = job_status(job.summary(), journal_id)
-    for slot in job.pool.slots.values():
-        if slot.allocation:
-            requested, granted = (
-                resources_to_wire(slot.allocation.requested),
-                resources_to_wire(slot.allocation.granted),
-            )
-            status.allocations.add(id=str(slot.id), node=slot.node, requested=requested, granted=granted)
+    status.allocations.extend(
+        allocation_status(slot.allocation) for slot in job.pool.slots.values() if slot.allocation
+    )
     return status
+
+
+def allocation_status(allocation: Allocation, uuid: str = "") -> pb.Allocation:
+    return pb.Allocation(
+        id=uuid or str(allocation.id),
+        node=allocation.node.id,
+        requested=resources_to_wire(allocation.requested),
+        granted=resources_to_wire(allocation.granted),
+    )
 
 
 def node_status(instance: Instance, node: Node | None) -> pb.Node:
@@ -67,13 +80,15 @@ def node_status(instance: Instance, node: Node | None) -> pb.Node:
         warnings.append(
             f"its clock is {format_duration(abs(instance.clock_skew))} {direction} the JobManager's"
         )
+    reservations = [*node.promises, *filter(None, [node.gathering])] if node else []
+    idle = {name: max(0, node.free(name)) - max(0, node.room(name)) for name in node.limit} if node else {}
     return pb.Node(
         name=instance.name,
         state=instance.state,
         slots=instance.slots,
-        free_slots=node.free[VCORE] // 1000 if node and node.schedulable else 0,
+        free_slots=max(0, node.free(VCORE)) // 1000 if node and node.schedulable else 0,
         capacity=resources_to_wire(registration.capacity),
-        allocated=resources_to_wire(node.allocated if node else Resources()),
+        allocated=resources_to_wire(Resources(node.allocated if node else None)),
         hardware=pb.Hardware(
             cpu_cores=hardware.cpu_cores,
             physical_memory=hardware.physical_memory,
@@ -84,4 +99,6 @@ def node_status(instance: Instance, node: Node | None) -> pb.Node:
         labels=registration.labels,
         host=registration.location.fqdn,
         warnings=warnings,
+        reserved=resources_to_wire(Resources(idle)),
+        reserved_for=dict.fromkeys(each.ask.application.id for each in reservations),
     )

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.plan import JobId
+from jobmanager.scheduling.gateway import Gateway
 from jobmanager.scheduling.records import JournalBuffer
 from jobmanager.scheduling.slot import Slot
 
@@ -13,6 +14,7 @@ class Context:
     epoch: int
     rm: RMProxy
     journal: JournalBuffer = field(default_factory=JournalBuffer)
+    gateways: dict[str, Gateway] = field(default_factory=dict)
     slots_by_node: dict[str, dict[int, Slot]] = field(default_factory=dict)
     woken: dict[JobId, None] = field(default_factory=dict)
     """Jobs to look at in the next step. Events only add to this, so nothing is scheduled by re-entry."""

@@ -31,15 +31,17 @@ class Deployer:
                 if slot.executions:
                     return
                 slot.stalled = True
-            batch = vertex.take(min(room, share), limits.BATCH_BYTES)
-            self.assign(slot, batch)
-            if vertex.plan.no_requeue:
-                self._deploy_once_journalled(slot, batch)
-            else:
-                self._deploy(slot, batch, now)
-            self._pool.refile(slot, now)
+            self.send(slot, vertex.take(min(room, share), limits.BATCH_BYTES), now)
             if not vertex.waiting:
                 return
+
+    def send(self, slot: Slot, batch: Sequence[Execution], now: Now) -> None:
+        self.assign(slot, batch)
+        if self._vertex.plan.no_requeue:
+            self._deploy_once_journalled(slot, batch)
+        else:
+            self._deploy(slot, batch, now)
+        self._pool.refile(slot, now)
 
     @staticmethod
     def assign(slot: Slot, batch: Sequence[Execution]) -> None:
@@ -73,7 +75,9 @@ class Deployer:
         self._vertex.transition(batch, TaskState.DEPLOYING, now.wall)
         shared = None
         if slot.opened_by is None:
-            shared = SlotDescriptor(self._job, slot.allocation.granted, self._vertex.plan.descriptor)
+            shared = SlotDescriptor(
+                self._job, slot.allocation.granted, self._vertex.plan.descriptor, slot.env
+            )
         serial = slot.gateway.send(
             SubmitTasks(
                 slot.id,

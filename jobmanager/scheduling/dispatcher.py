@@ -1,14 +1,19 @@
 """The pure whole of a JobManager: routes events to the InstanceManager, the core and each job."""
 
 from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import replace
 
-from jobmanager.core.objects import ApplicationId, Node, Shape
-from jobmanager.core.rmproxy import Allocated, RMProxy
+from jobmanager.core.decisions import Allocated, Decision, Recalled, Revoked, application_in
+from jobmanager.core.objects import Allocation
+from jobmanager.core.pools import Node
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.graph import JobListener
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.instances.instance import Instance, InstanceId, InstanceState, Registration
 from jobmanager.instances.manager import InstanceManager, Refusal
 from jobmanager.scheduling import recovery
+from jobmanager.scheduling.bindings import Binding
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import (
     Account,
@@ -18,30 +23,38 @@ from jobmanager.scheduling.events import (
     NodeEvent,
     Now,
     Outcomes,
+    PortLeased,
     Returned,
     Started,
 )
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
+from jobmanager.scheduling.home_shim import HomeShim
 from jobmanager.scheduling.records import JobSubmitted, NodeLost, NodeRegistered
 from jobmanager.scheduling.scheduler import DefaultScheduler
+from jobmanager.scheduling.slot_source import BoundAllocation, OwnAsk, SlotSource, submission_of, terms_of
 
 
 class Dispatcher:
-    def __init__(
-        self, epoch: int, heartbeat_timeout: float, last_job: int = 0, last_allocation: int = 0
-    ) -> None:
-        self.context = Context(epoch, RMProxy(last_allocation))
+    def __init__(self, rm: RMProxy, epoch: int, heartbeat_timeout: float, last_job: int = 0) -> None:
+        self.rm = rm
+        self.cluster_id = rm.cluster_id
+        self.nodes = rm.home.books.nodes.by_id
+        self.context = Context(epoch, rm)
         self.journal = self.context.journal
         self.instances = InstanceManager(heartbeat_timeout, epoch)
         self.instances.add_listener(self._on_instance)
         self.jobs: dict[JobId, DefaultScheduler] = {}
         """Those that have not ended."""
         self.job_listeners: list[JobListener] = []
-        self.gateways: dict[str, Gateway] = {}
+        self.shim_listeners: list[Callable[[Decision, Now], None]] = []
+        """They hear what the core decides for applications that are not jobs."""
+        self.home_shim = HomeShim(self.context, self.jobs)
+        self.bindings = self.home_shim.bindings
+        self.gateways = self.context.gateways
         self.to_flush: dict[Gateway, None] = {}
         """Gateways that have gained instructions."""
         self.last_job = last_job
-        self._by_application: dict[ApplicationId, DefaultScheduler] = {}
+        self._review_due = False
         self._timed: dict[JobId, None] = {}
         self._dead: list[Instance] = []
 
@@ -98,6 +111,9 @@ class Dispatcher:
                 self.jobs[slot.job].reports.returned(slot, event.attempts, now)
             case Freed() if slot := slots.get(event.allocation):
                 self.jobs[slot.job].slot_gone(slot, None, now)
+            case PortLeased() if (slot := slots.get(event.allocation)) and (gang := self.jobs[slot.job].gang):
+                gang.port_leased(event)
+                self.context.wake(slot.job)
             case Heartbeat():
                 self._check_slot_report(gateway, event, now)
             case Leaving():
@@ -106,23 +122,51 @@ class Dispatcher:
                 self.instances.declare_dead(gateway.instance, "its TaskManager was stopped")
                 self._bury(now)
 
-    def why_impossible(self, plan: JobPlan) -> str | None:
-        shape = Shape(plan.vertex.resources, plan.vertex.require)
-        cause = self.context.rm.why_impossible(shape)
-        for name, dead in self.instances.dead_hosts.items() if cause else ():
-            if Node(name, dead.registration.capacity, dead.registration.labels).could_run(shape):
-                return f"{cause}; {name} could run it, but is down"
-        return cause
+    def why_refused(self, plan: JobPlan, patient: bool) -> str | None:
+        """Why the job cannot be submitted. A `patient` one waits for nodes and quotas to change."""
+        submission, terms = submission_of(JobId(self.last_job + 1), plan, 0), terms_of(plan)
+        if cause := self.rm.why_rejected(submission):
+            return cause
+        what = "gang" if terms.gang else "task"
+        if not patient and (cause := self.rm.why_no_quota(submission, terms)):
+            return (
+                f"no quota allows this {what}: {cause}\n"
+                "ask for less, choose another --queue, or wait for a larger quota with --wait-for-nodes"
+            )
+        if patient or not (cause := self.rm.why_no_node(terms)):
+            return None
+        for name, dead in self.instances.dead_hosts.items():
+            if Node(name, dead.registration.capacity, dead.registration.labels, "").could_run(terms.shape):
+                cause += f"; {name} could {'help' if terms.gang else 'run it'}, but is down"
+                break
+        return (
+            f"no node can run this {what}: {cause}\n"
+            "ask for something else, or wait for such a node with --wait-for-nodes"
+        )
 
     def submit(self, plan: JobPlan, key: str, spec: bytes, now: Now) -> JobId:
+        """Takes a job that `why_refused` has nothing against."""
         self.last_job += 1
-        job = self._add_job(JobId(self.last_job), plan, now)
+        job = self._add_job(JobId(self.last_job), plan, None, now.wall, now)
         job.start(now)
         self.journal.write(JobSubmitted(job.summary(), key, spec))
         return job.graph.id
 
+    def bind(
+        self, allocation: Allocation, container: str, run: int, plan: JobPlan, spec: bytes, now: Now
+    ) -> JobId:
+        """Runs a one-task job in a shim's allocation, unless the container has had that run."""
+        latest = self.bindings.latest(allocation.id).get(container)
+        if latest and run <= latest.run:
+            return latest.job
+        label = replace(plan.label, bound_to=allocation.id, application=allocation.application.id)
+        job = self.submit(replace(plan, label=label), "", spec, now)
+        self.home_shim.bound(allocation, Binding(allocation.id, container, run, job))
+        return job
+
     def restore_job(self, plan: JobPlan, stored: recovery.StoredJob, now: Now) -> None:
-        job = self._add_job(stored.summary.id, plan, now)
+        summary = stored.summary
+        job = self._add_job(summary.id, plan, summary.queue, min(summary.timestamps.values()), now)
         recovery.restore(job, stored, self.gateways, self.context.epoch, now)
 
     def tick(self, now: Now) -> None:
@@ -130,16 +174,20 @@ class Dispatcher:
         self.instances.expire(now.steady)
         self._bury(now)
         self.context.woken.update(self._timed)
+        self._review_due = True
+        for allocation in self.home_shim.overdue(now):
+            self.home_shim.release(allocation, False, lambda: None, now)
 
     def step(self, now: Now) -> dict[JobId, None]:
         """Acts on everything that has happened since the last step, and returns the jobs that it touched."""
         touched: dict[JobId, None] = {}
         woken = self.context.woken
+        self.rm.advance(now.steady)
         while True:
             for job_id in list(woken):
                 if job_id in self.jobs:
                     self.jobs[job_id].declare_needs(now)
-            self._place(now)
+            self.place(now)
             if not woken:
                 return touched
             for job_id in list(woken):
@@ -147,17 +195,34 @@ class Dispatcher:
                     self._advance(self.jobs[job_id], now)
                 touched[job_id] = woken.pop(job_id)
 
-    def _place(self, now: Now) -> None:
-        while decisions := self.context.rm.schedule(now.steady):
+    def place(self, now: Now) -> None:
+        """Lets the core decide, and passes its decisions on."""
+        while (decisions := self.rm.schedule()) or self._review_due:
             for decision in decisions:
-                allocation = decision.allocation
-                job = self._by_application[allocation.ask.application.id]
-                if isinstance(decision, Allocated):
-                    gateway = self.gateways[allocation.node.id]
-                    job.pool.accept(allocation, gateway)
-                    job.slot_opened_on(allocation.node.id, gateway.instance.registration.directory)
-                else:
-                    job.pool.refile(job.pool.slots[allocation.id], now)
+                self._carry_out(decision, now)
+            if not decisions:
+                self._review_due = False
+                self.rm.review()
+
+    def _carry_out(self, decision: Decision, now: Now) -> None:
+        application = application_in(decision)
+        if not application.submission.job:
+            if application.partition == self.rm.home.name:
+                self.home_shim.hear(decision, now)
+            for listener in self.shim_listeners:
+                listener(decision, now)
+            return
+        job = self.jobs.get(JobId(application.submission.job))
+        match decision:
+            case Allocated() if job:
+                for allocation in decision.allocations:
+                    job.pool.accept(allocation.id, allocation)
+                    node = self.gateways[allocation.node.id].instance
+                    job.slot_opened_on(node.name, node.registration.directory)
+            case Recalled() if job and decision.allocation.live:
+                job.pool.refile(job.pool.slots[decision.allocation.id], now)
+            case Revoked() if job and decision.allocation.live:
+                job.preempt(job.pool.slots[decision.allocation.id], decision.message, now)
 
     def _advance(self, job: DefaultScheduler, now: Now) -> None:
         job.advance(now)
@@ -166,11 +231,25 @@ class Dispatcher:
         else:
             self._timed.pop(job.graph.id, None)
         if job.ended:
-            del self.jobs[job.graph.id], self._by_application[job.pool.application.id]
+            del self.jobs[job.graph.id]
+            self.bindings.job_ended(job.graph.plan.label.bound_to, job.graph.id)
 
-    def _add_job(self, job_id: JobId, plan: JobPlan, now: Now) -> DefaultScheduler:
-        job = self.jobs[job_id] = DefaultScheduler(job_id, plan, self.context, now)
-        self._by_application[job.pool.application.id] = job
+    def _add_job(
+        self, job_id: JobId, plan: JobPlan, queue: str | None, at: float, now: Now
+    ) -> DefaultScheduler:
+        source: SlotSource
+        if plan.label.bound_to:
+            allocation = self.bindings.get(plan.label.bound_to)
+            source = BoundAllocation(
+                self.rm, allocation, allocation.application.queue.path if allocation else queue or ""
+            )
+            # Its shim decides whether it runs again.
+            plan = replace(plan, vertex=replace(plan.vertex, no_requeue=True))
+            if allocation:
+                self.bindings.job_started(allocation.id, job_id)
+        else:
+            source = OwnAsk(self.rm, job_id, plan, at, queue)
+        job = self.jobs[job_id] = DefaultScheduler(job_id, plan, self.context, source, now)
         for listener in self.job_listeners:
             job.graph.add_listener(listener)
         return job
@@ -178,14 +257,16 @@ class Dispatcher:
     def _add_node(self, instance: Instance) -> None:
         self.gateways[instance.name] = Gateway(instance, self.to_flush)
         self.context.slots_by_node[instance.name] = {}
-        self.context.rm.add_node(instance.name, instance.registration.capacity, instance.registration.labels)
+        self.rm.add_node(
+            self.rm.home, instance.name, instance.registration.capacity, instance.registration.labels
+        )
 
     def _on_instance(self, instance: Instance) -> None:
         # Only notes the change. Waiting tasks hear of it in the next step.
         gateway = self.gateways.get(instance.name)
         if gateway and gateway.instance is instance:
             gateway.reset()
-            self.context.rm.set_schedulable(instance.name, instance.state is InstanceState.ALIVE)
+            self.rm.set_schedulable(self.nodes[instance.name], instance.state is InstanceState.ALIVE)
         if instance.state is InstanceState.DEAD:
             self._dead.append(instance)
 
@@ -194,7 +275,9 @@ class Dispatcher:
             instance = self._dead.pop()
             self._vacate(instance, instance.cause_of_death, now)
             del self.gateways[instance.name], self.context.slots_by_node[instance.name]
-            self.context.rm.remove_node(instance.name)
+            self.rm.remove_node(
+                self.nodes[instance.name], f"node {instance.name} was lost: {instance.cause_of_death}"
+            )
             self.journal.write(NodeLost(instance.name))
 
     def _vacate(self, instance: Instance, lost_because: str | None, now: Now) -> None:

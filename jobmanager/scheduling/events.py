@@ -62,6 +62,14 @@ class Heartbeat:
 
 
 @dataclass(frozen=True, slots=True)
+class PortLeased:
+    allocation: int
+    port: int
+    address: str
+    error: str = ""
+
+
+@dataclass(frozen=True, slots=True)
 class Leaving:
     pass
 
@@ -74,4 +82,4 @@ class Account:
     outcomes: list[Outcomes] = field(default_factory=list)
 
 
-NodeEvent = Started | Returned | Outcomes | Freed | Heartbeat | Leaving
+NodeEvent = Started | Returned | Outcomes | Freed | Heartbeat | PortLeased | Leaving

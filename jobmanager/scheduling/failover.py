@@ -8,9 +8,10 @@ from jobmanager.execution.graph import ExecutionGraph
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.ledger import End, Ledger
-from jobmanager.scheduling.records import Undispatched
+from jobmanager.scheduling.records import JobChanged, Undispatched
 from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard import limits
+from slotyard.attempt_id import attempt_number
 from slotyard.states import JobState, Reason, TaskState
 
 NEVER_STARTED = Detail(Reason.CANCELED, "cancelled before it started", unstarted=True)
@@ -65,6 +66,7 @@ class Failover:
             end = replace(end, detail=replace(end.detail, reason=Reason.CANCELED, message="cancelled"))
         state = TaskState.CANCELED if end.detail.reason == Reason.CANCELED else TaskState.FAILED
         self._vertex.transition([execution], state, end.ended)
+        self.note_preemption(end.detail)
         if state is TaskState.FAILED and self._may_restart(execution, end.detail):
             self._ledger.ended(execution, end, final=False)
             self._restart(execution, now)
@@ -79,6 +81,12 @@ class Failover:
             self._graph.failures.add(index, detail.reason, detail.message, end.node, detail.stderr)
         self._ledger.ended(execution, end, final=True)
         self.retire([execution])
+
+    def note_preemption(self, detail: Detail) -> None:
+        if detail.reason == Reason.PREEMPTED:
+            self._graph.preemptions += 1
+            self._graph.last_preemption = detail.message
+            self._context.journal.write(JobChanged(self._graph.summary()))
 
     def retire(self, batch: Sequence[Execution]) -> None:
         """Once their outcomes are safe, the journal need no longer guard tasks against a second start."""
@@ -95,6 +103,11 @@ class Failover:
         plan = self._vertex.plan
         if self._graph.state not in (JobState.RUNNING, JobState.RESTARTING) or plan.no_requeue:
             return False
+        if detail.reason == Reason.PREEMPTED:
+            return (
+                attempt_number(execution.attempt) + 1 - execution.failures - execution.losses
+                < limits.PREEMPTIONS
+            )
         if detail.reason == Reason.NODE_LOST:
             execution.losses += 1
             return execution.losses < limits.NODE_LOSSES

@@ -1,7 +1,7 @@
 """The instructions on their way to one TaskManager."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jobmanager.instances.instance import Instance, InstanceState
@@ -15,6 +15,7 @@ class SlotDescriptor:
     job: int
     granted: Resources
     vertex: bytes
+    env: Mapping[str, str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -32,6 +33,8 @@ class CancelTasks:
     allocation: int
     subtasks: Sequence[int]
     stop_running: bool
+    reason: str = ""
+    message: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -39,7 +42,12 @@ class FreeSlot:
     allocation: int
 
 
-Instruction = SubmitTasks | CancelTasks | FreeSlot
+@dataclass(frozen=True, slots=True)
+class LeasePort:
+    allocation: int
+
+
+Instruction = SubmitTasks | CancelTasks | FreeSlot | LeasePort
 
 
 class Gateway:
@@ -51,6 +59,8 @@ class Gateway:
         """Instructions by serial number."""
         self.acknowledged: list[int] = []
         """Outcomes that the node may forget. They ride on the next message, or the next tick."""
+        self.connections = 0
+        """Rises whenever instructions may have been dropped."""
         self._to_flush = to_flush
         self._serial = 0
         self._unconfirmed: deque[tuple[int, float]] = deque()
@@ -80,6 +90,7 @@ class Gateway:
         return now - self._unconfirmed[0][1] if self._unconfirmed else 0
 
     def reset(self) -> None:
+        self.connections += 1
         self.outbox.clear()
         self.acknowledged.clear()
         self._unconfirmed.clear()

@@ -61,6 +61,9 @@ class JournalLedger:
         self._journal.write(AttemptsEnded(ended))
 
     def ended(self, execution: Execution, end: End, final: bool) -> None:
+        self.record(execution, end, final)
+
+    def record(self, execution: Execution, end: End, final: bool) -> EndedAttempt:
         detail, number = end.detail, attempt_number(execution.attempt)
         self._tails += bool(detail.stderr)
         attempt = EndedAttempt(
@@ -81,6 +84,7 @@ class JournalLedger:
         self._journal.write(AttemptsEnded([attempt]))
         if detail.logged:
             self._journal.write(LogWritten(self._job, 0, execution.subtask, number, end.node))
+        return attempt
 
     def when_safe(self, continuation: Continuation) -> None:
         self._journal.after_commit(continuation)

@@ -25,6 +25,8 @@ class StoredJob:
     """The subtasks that finished."""
     unfinished: list[EndedAttempt] = field(default_factory=list)
     """Every attempt that failed or was cancelled, by subtask and number."""
+    gang_attempts: list[EndedAttempt] = field(default_factory=list)
+    """For a gang, every attempt that has ended."""
     slots: list[SlotHeld] = field(default_factory=list)
     dispatched: list[Dispatched] = field(default_factory=list)
 
@@ -33,6 +35,24 @@ def restore(
     job: DefaultScheduler, stored: StoredJob, gateways: Mapping[str, Gateway], epoch: int, now: Now
 ) -> None:
     job.graph.restore(stored.summary)
+    vertex = job.vertex
+    if job.gang:
+        job.start(now)
+        job.gang.restore(stored.gang_attempts, now)
+    else:
+        _restore_tasks(job, stored, epoch, now)
+    for held in stored.slots:
+        if held.node in gateways:
+            job.pool.recover(held, gateways[held.node])
+    for sent in stored.dispatched:
+        if slot := job.pool.slots.get(sent.allocation):
+            _adopt(job, slot, sent.subtask, sent.attempt, now)
+        elif job.calls and (execution := job.calls.adopt(sent.subtask, now)):
+            vertex.transition([execution], TaskState.DEPLOYING, now.wall)
+            job.failover.node_lost([execution], "of this call", "before the JobManager restarted", now)
+
+
+def _restore_tasks(job: DefaultScheduler, stored: StoredJob, epoch: int, now: Now) -> None:
     vertex, counts = job.vertex, {TaskState.FINISHED: len(stored.finished)}
     final = [attempt for attempt in stored.unfinished if attempt.final]
     for attempt in final:
@@ -50,17 +70,8 @@ def restore(
         if execution := vertex.claim(attempt.subtask):
             execution.attempt = attempt_id(epoch, attempt.number + 1)
             execution.losses += attempt.reason == Reason.NODE_LOST
-            execution.failures += attempt.reason != Reason.NODE_LOST
+            execution.failures += attempt.reason not in (Reason.NODE_LOST, Reason.PREEMPTED)
             vertex.put_in_line([execution], first=False)
-    for held in stored.slots:
-        if held.node in gateways:
-            job.pool.recover(held, gateways[held.node], now)
-    for sent in stored.dispatched:
-        if slot := job.pool.slots.get(sent.allocation):
-            _adopt(job, slot, sent.subtask, sent.attempt, now)
-        elif job.calls and (execution := job.calls.adopt(sent.subtask, now)):
-            vertex.transition([execution], TaskState.DEPLOYING, now.wall)
-            job.failover.node_lost([execution], "of this call", "before the JobManager restarted", now)
 
 
 def reconcile(
@@ -118,3 +129,6 @@ def _repeat_instructions(slot: Slot, on_node: Mapping[int, int], now: Now) -> No
     for subtasks, stop_running in ((stop, True), (withdraw, False)):
         if subtasks:
             slot.gateway.send(CancelTasks(slot.id, subtasks, stop_running), now.steady)
+    if slot.preemption and on_node:
+        preempt = CancelTasks(slot.id, list(on_node), True, Reason.PREEMPTED, slot.preemption)
+        slot.gateway.send(preempt, now.steady)

@@ -13,14 +13,16 @@ from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.deployer import Deployer
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.failover import Failover
+from jobmanager.scheduling.gang import Gang
 from jobmanager.scheduling.gateway import CancelTasks
 from jobmanager.scheduling.ledger import JournalLedger, Ledger
 from jobmanager.scheduling.records import JobChanged, LogWritten
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_pool import SlotPool
 from jobmanager.scheduling.slot_reports import SlotReports
+from jobmanager.scheduling.slot_source import SlotSource
 from jobmanager.scheduling.strategy import PipelinedRegionStrategy, SchedulingStrategy
-from slotyard.states import ENDED, JobState, TaskState
+from slotyard.states import ENDED, JobState, Reason, TaskState
 
 _STOPPING: Final = {JobState.FAILING: JobState.FAILED, JobState.CANCELLING: JobState.CANCELED}
 
@@ -28,16 +30,20 @@ _STOPPING: Final = {JobState.FAILING: JobState.FAILED, JobState.CANCELLING: JobS
 class DefaultScheduler:
     """Events change the graph and wake the job. `declare_needs` and `advance` then act, in the next step."""
 
-    def __init__(self, job: JobId, plan: JobPlan, context: Context, now: Now) -> None:
-        self.graph = ExecutionGraph(job, plan, context.epoch, now.wall)
+    def __init__(self, job: JobId, plan: JobPlan, context: Context, source: SlotSource, now: Now) -> None:
+        self.graph = ExecutionGraph(job, plan, context.epoch, now.wall, source.queue)
         self.vertex = self.graph.vertex
-        self.pool = SlotPool(job, plan, context)
+        self.pool = SlotPool(job, plan, context, source)
         self.strategy: SchedulingStrategy = PipelinedRegionStrategy(self.vertex)
         self.calls = CallSession(self.vertex, self.strategy, now) if plan.vertex.indexes is None else None
-        self.ledger: Ledger = self.calls.ledger if self.calls else JournalLedger(job, context.journal)
-        self.failover = Failover(self.graph, self.strategy, self.ledger, context)
-        self.reports = SlotReports(self.vertex, self.pool, self.failover, self.ledger)
+        journalled = JournalLedger(job, context.journal)
+        self.ledger: Ledger = self.calls.ledger if self.calls else journalled
         self._deployer = Deployer(self.graph, self.pool, context.journal)
+        self.gang: Gang | None = None
+        if plan.label.gang:
+            self.gang = Gang(self.graph, self.strategy, journalled, context, self.pool, self._deployer)
+        self.failover = self.gang or Failover(self.graph, self.strategy, self.ledger, context)
+        self.reports = SlotReports(self.vertex, self.pool, self.failover, self.ledger)
         self._context = context
         self._all_told_to_stop = False
 
@@ -55,7 +61,7 @@ class DefaultScheduler:
         return self.pool.has_idle or (self.calls is not None and self.calls.detached_since is not None)
 
     def summary(self) -> JobSummary:
-        return self.graph.summary(self.pool.application.queue)
+        return self.graph.summary()
 
     def wake(self) -> None:
         self._context.wake(self.graph.id)
@@ -73,6 +79,16 @@ class DefaultScheduler:
     def cancel_tasks(self, subtasks: Sequence[int], now: Now) -> None:
         claimed = (self.vertex.claim(subtask) for subtask in dict.fromkeys(subtasks))
         self._cancel([execution for execution in claimed if execution], True, now)
+
+    def preempt(self, slot: Slot, message: str, now: Now) -> None:
+        """Stops the slot's task with the job's own signal and grace. The slot goes back once it is empty."""
+        slot.preemption = message
+        unsent = [each for each in slot.executions.values() if each.state is TaskState.SCHEDULED]
+        self.reports.take_back(slot, unsent, now)
+        if slot.executions:
+            stop = CancelTasks(slot.id, list(slot.executions), True, Reason.PREEMPTED, message)
+            slot.gateway.send(stop, now.steady)
+        self.pool.refile(slot, now)
 
     def withdraw(self, calls: Sequence[int], now: Now) -> Withdrawal:
         assert self.calls
@@ -109,21 +125,26 @@ class DefaultScheduler:
                 self._enter(JobState.FAILING, error if self.vertex.unfinished else self._failure_text(), now)
         if self.calls and self.calls.client_is_gone(now):
             self.cancel(f"its client has been gone for {CLIENT_GRACE:.0f} s", now)
+        if self.vertex.waiting and not self.pool.slots and self.pool.source.exhausted:
+            self.cancel("its allocation was taken away before it started", now)
         if self.stopping and not self._all_told_to_stop:
             self._stop_tasks(now)
+        if self.gang:
+            self.gang.reconsider(now)
         self._declare()
 
     def advance(self, now: Now) -> None:
         """Fills the slots, gives back those that are not needed, and ends the job when all is done."""
         self.pool.offer_back(now)
         if self._may_deploy():
-            self._deployer.fill_slots(now)
+            (self.gang.launch if self.gang else self._deployer.fill_slots)(now)
         if self.calls:
             self.calls.ledger.confirm(0, now)
         if self.pool.recovering:
             return
         done = not self.vertex.unfinished and (self.stopping or self.calls is None or self.calls.closed)
-        self.pool.release_idle(0 if done else self.vertex.plan.idle_timeout, now)
+        if not (self.gang and self.gang.assembling):
+            self.pool.release_idle(0 if done else self.vertex.plan.idle_timeout, now)
         self._declare()
         if done and not self.pool.slots:
             self._end(now)
@@ -139,8 +160,9 @@ class DefaultScheduler:
             return Explanation("not-waiting", f"the job is {self.graph.state}, and no task waits for a slot")
         if self.ledger.full:
             return Explanation("throttled", "the client has not taken the results that are ready")
-        if explanation := self.pool.why_waiting():
-            return explanation
+        if explanation := self.pool.source.why_waiting():
+            preempted = f"; earlier, it was {self.graph.last_preemption}" if self.graph.preemptions else ""
+            return Explanation(explanation.reason, explanation.message + preempted)
         if throttle and len(self.pool.slots) >= throttle:
             return Explanation("throttled", f"{waiting} tasks wait, since at most {throttle} may run at once")
         return Explanation("not-waiting", "its slots are granted, and its tasks are about to start")
@@ -148,6 +170,8 @@ class DefaultScheduler:
     def _declare(self) -> None:
         # A task that is queued in a slot has no use for another until its node returns it.
         wanted = self.vertex.waiting + self.pool.in_use if self._may_deploy() else 0
+        if self.gang and wanted:
+            wanted = self.gang.size if self.gang.assembling else 0
         self.pool.declare(min(wanted, self.vertex.plan.throttle or wanted))
 
     def _may_deploy(self) -> bool:
@@ -191,7 +215,7 @@ class DefaultScheduler:
         if self.calls:
             self.calls.ledger.close(now)
         self._enter(_STOPPING.get(self.graph.state, JobState.FINISHED), None, now)
-        self.pool.close()
+        self.pool.source.close()
 
     def _enter(self, state: JobState, error: str | None, now: Now) -> None:
         self.graph.transition(state, now.wall, error)
@@ -199,6 +223,8 @@ class DefaultScheduler:
         self.wake()
 
     def _failure_text(self) -> str:
+        if self.gang:
+            return self.gang.error
         failed, total = self.vertex.counts[TaskState.FAILED], sum(self.vertex.counts.values())
         causes = [group.message for group in self.graph.failures.groups()]
         if total == 1 and causes:

@@ -47,6 +47,10 @@ class Slot:
     """Nothing is queued behind its running task."""
     unacknowledged: int = 0
     """Batches of outcomes that the node must still keep."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    """What its tasks get beside their job's environment."""
+    preemption: str = ""
+    """What its tasks are told, once it has been preempted."""
 
     @property
     def node(self) -> str:

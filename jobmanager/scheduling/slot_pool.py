@@ -1,16 +1,16 @@
-"""The slots of one job: asks the core for them, knows which have room, and gives them back."""
+"""The slots of one job: asks for them, knows which have room, and gives them back."""
 
 from collections.abc import Iterator
 from typing import Final
 
-from jobmanager.core.explain import Explanation
-from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape
+from jobmanager.core.objects import Allocation
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
 from jobmanager.scheduling.records import SlotDropped, SlotHeld
 from jobmanager.scheduling.slot import Slot, SlotState
+from jobmanager.scheduling.slot_source import SlotSource
 from slotyard import limits
 
 QUEUE_SECONDS: Final = 0.12
@@ -18,7 +18,7 @@ QUEUE_SECONDS: Final = 0.12
 
 
 class SlotPool:
-    def __init__(self, job: JobId, plan: JobPlan, context: Context) -> None:
+    def __init__(self, job: JobId, plan: JobPlan, context: Context, source: SlotSource) -> None:
         self.slots: dict[int, Slot] = {}
         """All that are not FREE."""
         self.recovering = 0
@@ -26,11 +26,7 @@ class SlotPool:
         self._job = job
         self._runs_calls = plan.vertex.indexes is None
         self._context = context
-        self._rm = context.rm
-        self.application = self._rm.add_application(ApplicationId(f"job {job}"), plan.label.user)
-        self._ask = self._rm.ask(
-            self.application.id, plan.vertex.name, Shape(plan.vertex.resources, plan.vertex.require), 0
-        )
+        self.source = source
         self._pending = 0
         self._task_seconds: float | None = None
         self._idle_since: dict[Slot, float] = {}
@@ -47,16 +43,14 @@ class SlotPool:
         return len(self.slots) - len(self._idle_since) - self._pending
 
     def declare(self, count: int) -> None:
-        """Tells the core how many slots the job could use, those that it holds included."""
-        if count != self._ask.count:
-            self._rm.ask(self.application.id, self._ask.key, self._ask.shape, count)
+        """Says how many slots the job could use, those that it holds included."""
+        if at_once := self.source.declare(count):
+            self.accept(*at_once)
 
-    def why_waiting(self) -> Explanation | None:
-        return self._rm.why_waiting(self._ask) if self._ask.pending else None
-
-    def accept(self, allocation: Allocation, gateway: Gateway) -> None:
+    def accept(self, slot_id: int, allocation: Allocation) -> None:
         """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
-        slot = self._add(Slot(allocation.id, self._job, gateway, allocation, SlotState.PENDING))
+        gateway = self._context.gateways[allocation.node.id]
+        slot = self._add(Slot(slot_id, self._job, gateway, allocation, SlotState.PENDING))
         self._pending += 1
         self._context.journal.write(SlotHeld(slot.id, self._job, 0, slot.node, charged=True))
 
@@ -66,12 +60,9 @@ class SlotPool:
 
         self._context.journal.after_commit(journalled)
 
-    def recover(self, held: SlotHeld, gateway: Gateway, now: Now) -> None:
-        allocation_id = AllocationId(held.allocation)
-        allocation = (
-            self._rm.recover(self._ask, allocation_id, held.node, now.steady) if held.charged else None
-        )
-        self._add(Slot(allocation_id, self._job, gateway, allocation, SlotState.RECOVERING))
+    def recover(self, held: SlotHeld, gateway: Gateway) -> None:
+        allocation = self.source.recover(held.allocation, held.node) if held.charged else None
+        self._add(Slot(held.allocation, self._job, gateway, allocation, SlotState.RECOVERING))
         self.recovering += 1
 
     def activate(self, slot: Slot, now: Now) -> None:
@@ -91,9 +82,7 @@ class SlotPool:
         while self._at_boundary:
             slot, _ = self._at_boundary.popitem()
             if slot.state is SlotState.ACTIVE and slot.allocation:
-                if self._runs_calls and not slot.allocation.reused:
-                    self._rm.warmed_up(slot.allocation, now.steady)
-                self._rm.at_boundary(slot.allocation, now.steady)
+                self.source.at_boundary(slot.allocation, self._runs_calls and not slot.allocation.reused)
                 self.refile(slot, now)
 
     def refile(self, slot: Slot, now: Now) -> None:
@@ -110,7 +99,7 @@ class SlotPool:
             self.release(slot, now)
         elif slot not in self._idle_since:
             self._idle_since[slot] = now.steady
-            self._rm.set_idle(slot.allocation, now.steady)
+            self.source.set_idle(slot.allocation, True)
 
     def with_room(self) -> Iterator[tuple[Slot, int]]:
         """Each slot that can take tasks, and how many. The latest idle is first, so others can expire."""
@@ -135,7 +124,7 @@ class SlotPool:
         if slot.opened_by is None or slot.allocation is None:
             self.free(slot)
         else:
-            self._rm.begin_release(slot.allocation)
+            self.source.begin_release(slot.allocation)
             slot.transition(SlotState.RELEASING)
             slot.gateway.send(FreeSlot(slot.id), now.steady)
 
@@ -145,7 +134,7 @@ class SlotPool:
         self._with_room.pop(slot, None)
         self._leave(slot, SlotState.FREE)
         if slot.allocation:
-            self._rm.release(slot.allocation)
+            self.source.release(slot.allocation)
         del self.slots[slot.id], self._context.slots_by_node[slot.node][slot.id]
         held = SlotHeld(slot.id, self._job, 0, slot.node, charged=False)
         self._context.journal.write(held if slot.unacknowledged else SlotDropped(slot.id))
@@ -156,9 +145,6 @@ class SlotPool:
         slot.unacknowledged -= 1
         if slot.state is SlotState.FREE and not slot.unacknowledged:
             self._context.journal.write(SlotDropped(slot.id))
-
-    def close(self) -> None:
-        self._rm.remove_application(self.application.id)
 
     def _add(self, slot: Slot) -> Slot:
         self.slots[slot.id] = self._context.slots_by_node[slot.node][slot.id] = slot
@@ -171,7 +157,7 @@ class SlotPool:
 
     def _unidle(self, slot: Slot) -> None:
         if self._idle_since.pop(slot, None) is not None and slot.allocation:
-            self._rm.set_idle(slot.allocation, None)
+            self.source.set_idle(slot.allocation, False)
 
     def _depth(self, slot: Slot) -> int:
         if slot.stalled or self._task_seconds is None or slot.allocation is None or slot.allocation.releasing:

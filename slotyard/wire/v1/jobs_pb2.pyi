@@ -159,6 +159,7 @@ class JobSpec(google.protobuf.message.Message):
     MAX_FAILS_FIELD_NUMBER: builtins.int
     QUEUE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    PARENT_SLOT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in listings. By default, the name of the program."""
     key: builtins.str
@@ -171,6 +172,8 @@ class JobSpec(google.protobuf.message.Message):
     """The queue to ask for, as in "root.ml" or "ml". The cluster's placement rules decide."""
     priority: builtins.int
     """Higher goes first."""
+    parent_slot: builtins.str
+    """The id of the allocation whose task submitted this job, if one did."""
     @property
     def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Vertex]:
         """The job's work. A job has exactly one vertex."""
@@ -185,9 +188,10 @@ class JobSpec(google.protobuf.message.Message):
         max_fails: builtins.int | None = ...,
         queue: builtins.str = ...,
         priority: builtins.int = ...,
+        parent_slot: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "max_fails", b"max_fails"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "parent_slot", b"parent_slot", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_fails", b"_max_fails"]) -> typing.Literal["max_fails"] | None: ...
 
 global___JobSpec = JobSpec
@@ -671,6 +675,7 @@ class JobStatus(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     LAST_PREEMPTION_FIELD_NUMBER: builtins.int
     APPLICATION_FIELD_NUMBER: builtins.int
+    PARENT_SLOT_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -692,6 +697,8 @@ class JobStatus(google.protobuf.message.Message):
     last_preemption: builtins.str
     application: builtins.str
     """The application that holds its resources."""
+    parent_slot: builtins.str
+    """As in JobSpec."""
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -744,9 +751,10 @@ class JobStatus(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         last_preemption: builtins.str = ...,
         application: builtins.str = ...,
+        parent_slot: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "parent_slot", b"parent_slot", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
 
 global___JobStatus = JobStatus
 

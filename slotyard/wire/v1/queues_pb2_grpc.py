@@ -98,7 +98,7 @@ class QueuesServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def GetConfig(self, request, context):
-        """Returns the queues.yaml in force.
+        """Returns the queues.yaml in force, which is empty if the cluster has never had one.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -49,7 +49,7 @@ class QueuesStub:
         slotyard.wire.v1.queues_pb2.GetConfigRequest,
         slotyard.wire.v1.queues_pb2.Config,
     ]
-    """Returns the queues.yaml in force."""
+    """Returns the queues.yaml in force, which is empty if the cluster has never had one."""
 
     ApplyConfig: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.queues_pb2.Config,
@@ -87,7 +87,7 @@ class QueuesAsyncStub:
         slotyard.wire.v1.queues_pb2.GetConfigRequest,
         slotyard.wire.v1.queues_pb2.Config,
     ]
-    """Returns the queues.yaml in force."""
+    """Returns the queues.yaml in force, which is empty if the cluster has never had one."""
 
     ApplyConfig: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.queues_pb2.Config,
@@ -135,7 +135,7 @@ class QueuesServicer(metaclass=abc.ABCMeta):
         request: slotyard.wire.v1.queues_pb2.GetConfigRequest,
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.queues_pb2.Config, collections.abc.Awaitable[slotyard.wire.v1.queues_pb2.Config]]:
-        """Returns the queues.yaml in force."""
+        """Returns the queues.yaml in force, which is empty if the cluster has never had one."""
 
     @abc.abstractmethod
     def ApplyConfig(

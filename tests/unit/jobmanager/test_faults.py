@@ -112,7 +112,7 @@ def run(world, seed, lose_nodes):
 
     assert not world.journalled_slots()
     assert all(not node.slots and not node.kept for node in world.nodes.values())
-    assert all(not node.allocated for node in world.dispatcher.context.rm.nodes.values())
+    assert all(not node.allocated for node in world.dispatcher.nodes.values())
     for job in arrays:
         summary, rows = world.summary(job), world.reader.latest_attempts(job, range(30))
         assert sum(summary.tasks.values()) == 30

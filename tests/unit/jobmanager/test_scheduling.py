@@ -188,7 +188,7 @@ def test_job_deploys_nothing_after_a_restart_until_its_nodes_have_reported(make_
     world.nodes["a"].connect()
     world.work(only=job)
     assert world.running(job) == []
-    assert world.dispatcher.context.rm.nodes["b"].allocated
+    assert world.dispatcher.nodes["b"].allocated
     assert "waiting to hear from b" in world.dispatcher.jobs[job].explain().message
 
     world.nodes["b"].connect()

@@ -4,6 +4,7 @@ from collections import Counter, deque
 from dataclasses import dataclass, field
 from itertools import count
 
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.attempt import Detail
 from jobmanager.execution.plan import JobLabel, JobPlan, VertexPlan
 from jobmanager.instances.instance import Hardware, Location, Registration
@@ -11,7 +12,7 @@ from jobmanager.journal.reader import JournalReader
 from jobmanager.journal.writer import JournalWriter
 from jobmanager.scheduling import events
 from jobmanager.scheduling.dispatcher import Dispatcher
-from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, SubmitTasks
+from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, LeasePort, SubmitTasks
 from slotyard.indexes import Indexes
 from slotyard.resources import VCORE, Resources
 
@@ -23,13 +24,14 @@ def registration(name, cpus=2, labels=None, incarnation=None, **named):
     return Registration(Location(name, name), Hardware(), capacity, labels or {}, incarnation or "first")
 
 
-def plan(tasks=1, cpus=1, max_fails=None, **options):
+def plan(tasks=1, cpus=1, max_fails=None, gang=False, queue="", priority=0, **options):
     """`tasks=None` is an Executor's open vertex."""
     indexes = None if tasks is None else Indexes([range(tasks)])
     return JobPlan(
-        JobLabel("job", "ann"),
+        JobLabel("job", "ann", priority=priority, gang=tasks if gang else 0),
         VertexPlan("main", Resources({VCORE: cpus * 1000}), indexes, **options),
         max_fails,
+        queue,
     )
 
 
@@ -144,7 +146,12 @@ class ModelNode:
             case CancelTasks() if slot:
                 self.return_queue(instruction.allocation, instruction.subtasks.__contains__)
                 if instruction.stop_running and slot.running and slot.running[0] in instruction.subtasks:
-                    self.end(instruction.allocation, Detail("canceled", "cancelled"))
+                    self.end(
+                        instruction.allocation,
+                        Detail(instruction.reason or "canceled", instruction.message or "cancelled"),
+                    )
+            case LeasePort():
+                self.outbound.append(events.PortLeased(instruction.allocation, 20000, "127.0.0.1"))
             case FreeSlot():
                 if slot:
                     self.return_queue(instruction.allocation)
@@ -158,7 +165,8 @@ def attempts(allocation, tasks):
 
 
 class World:
-    def __init__(self, directory, **nodes):
+    def __init__(self, directory, config=None, **nodes):
+        self.config = config
         self.now = events.Now(0.0, 1_000_000.0)
         self.starts = Counter()
         self.plans = {}
@@ -187,7 +195,9 @@ class World:
         self.close()
         self.writer, self.reader = JournalWriter(self._path), JournalReader(self._path)
         self.writer._db.execute("PRAGMA synchronous = OFF")
-        self.dispatcher = Dispatcher(self.writer.epoch, 30, self.writer.last_job, self.writer.last_allocation)
+        rm = RMProxy(config=self.config, last_allocation=self.writer.last_allocation)
+        rm.advance(self.now.steady)
+        self.dispatcher = Dispatcher(rm, self.writer.epoch, 30, self.writer.last_job)
         for instance, registered in self.reader.nodes():
             self.dispatcher.restore_node(instance, registered, self.now)
         for stored in list(self.reader.unended_jobs()):

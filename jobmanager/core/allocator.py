@@ -1,0 +1,132 @@
+"""Grants what there is room for: first to reservations, then to waiting asks in their order."""
+
+from collections import Counter
+from collections.abc import Callable
+from itertools import islice
+from typing import NamedTuple
+
+from jobmanager.core.books import Books
+from jobmanager.core.decisions import Allocated
+from jobmanager.core.objects import Allocation, Ask, Reservation, Shape
+from jobmanager.core.pools import SEATS, Account, Node, Pool
+from jobmanager.core.waiting import Lane
+from slotyard.resources import Resources
+
+
+class Shortage(NamedTuple):
+    account: Account
+    name: str
+    """A resource, or SEATS."""
+
+
+def quota_shortage(ask: Ask, holder: Reservation | None = None) -> Shortage | None:
+    """The first limit that stands in the way of the ask's next grant."""
+    application, need = ask.application, ask.need
+    if not application.seated:
+        for account in application.accounts:
+            if account.max_seats and account.seats >= account.max_seats:
+                return Shortage(account, SEATS)
+    for account in application.accounts:
+        if account.limit and (name := account.lacks(need, holder)):
+            return Shortage(account, name)
+    return None
+
+
+class Allocator:
+    def __init__(self, books: Books, on_allocation: Callable[[Allocation], None]) -> None:
+        self._books = books
+        self._on_allocation = on_allocation
+
+    def grant_next(self) -> bool:
+        """Makes one grant. False when there is none to make."""
+        books = self._books
+        waiting = books.waiting
+        while books.gained:
+            if self._use_gain(next(iter(books.gained))):
+                return True
+        while lane := waiting.first_open():
+            if self._serve(lane):
+                return True
+            # When not even the least of them would fit, the open lanes are spared being parked one by one.
+            if not isinstance(lane.parked_on, Account) and self._nothing_fits():
+                break
+        return False
+
+    def _use_gain(self, pool: Pool) -> bool:
+        books = self._books
+        if pool.promises or pool.gathering:
+            for reservation in [*pool.promises, *filter(None, [pool.gathering])]:
+                if pool.lacks(reservation.holds[pool], reservation) is None and self.try_reserved(
+                    reservation
+                ):
+                    return True
+        del books.gained[pool]
+        if isinstance(pool, Account):
+            books.waiting.wake_account(pool)
+        elif isinstance(pool, Node) and pool.schedulable:
+            books.waiting.wake_node(pool)
+        return False
+
+    def try_reserved(self, reservation: Reservation) -> bool:
+        ask = reservation.ask
+        if quota_shortage(ask, reservation) is None and (nodes := self._nodes_for(ask, reservation)):
+            self._books.unreserve(reservation)
+            self._grant(ask, nodes)
+            return True
+        return False
+
+    def _serve(self, lane: Lane) -> bool:
+        waiting = self._books.waiting
+        ask = waiting.front(lane)
+        shortage = quota_shortage(ask)
+        if shortage is None and (nodes := self._nodes_for(ask, None)):
+            self._grant(ask, nodes)
+            return True
+        reservation = ask.gathering or next(iter(ask.promises or ()), None)
+        if reservation and self.try_reserved(reservation):
+            return True
+        if shortage is None:
+            waiting.park_on_nodes(lane)
+        else:
+            amount = 1 if shortage.name == SEATS else ask.need[shortage.name]
+            waiting.park_on_account(lane, shortage.account, shortage.name, amount)
+        return False
+
+    def _nothing_fits(self) -> bool:
+        least = Resources(self._books.waiting.least_need)
+        return bool(least) and next(self._books.nodes.with_room(Shape(least)), None) is None
+
+    def _nodes_for(self, ask: Ask, holder: Reservation | None) -> list[Node]:
+        """A node for each allocation of one grant, or none at all."""
+        shape, members = ask.terms.shape, ask.members
+        if members == 1 and holder is None:
+            return list(islice(self._books.nodes.with_room(shape), 1))
+        need = shape.resources
+        nodes = [node for node in (holder.nodes if holder else ()) if node.lacks(need, holder) is None]
+        nodes += islice(self._books.nodes.with_room(shape), members)
+        most = 1 if ask.terms.one_per_node else members
+        seats = {node: min(most, node.seats_for(need, holder)) for node in nodes}
+        if sum(seats.values()) < members:
+            return []
+        return _deal(seats, members, self._books.nodes.bin_packing)
+
+    def _grant(self, ask: Ask, nodes: list[Node]) -> None:
+        books = self._books
+        if ask.gathering:
+            books.unreserve(ask.gathering)
+        allocations = [books.charge(ask, books.outlet.allocation_id(), node) for node in nodes]
+        books.update(ask)
+        books.outlet.decisions.append(Allocated(allocations))
+        for allocation in allocations:
+            self._on_allocation(allocation)
+
+
+def _deal(seats: dict[Node, int], members: int, fill_first: bool) -> list[Node]:
+    """Takes seats from the nodes in their order, or in turn. Members that share a node are neighbours."""
+    taken: Counter[Node] = Counter()
+    while members:
+        for node, most in seats.items():
+            count = min(members, most - taken[node], most if fill_first else 1)
+            taken[node] += count
+            members -= count
+    return list(taken.elements())

@@ -1,0 +1,234 @@
+"""A partition's books. Every total changes here and nowhere else, so that they always agree."""
+
+from collections.abc import Mapping
+
+from jobmanager.core.decisions import Cause, Outlet, Revoked
+from jobmanager.core.nodes import NodeIndex
+from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Reservation
+from jobmanager.core.pools import Account, Node, Pool
+from jobmanager.core.queues import Queue
+from jobmanager.core.waiting import WaitingAsks
+from slotyard.resources import Resources
+
+
+class Books:
+    def __init__(self, root: Queue, outlet: Outlet, raw_usage: bool) -> None:
+        self.root = root
+        self.outlet = outlet
+        self.nodes = NodeIndex()
+        self.waiting = WaitingAsks(root, self.nodes.capacity, raw_usage)
+        self.reservations: dict[Reservation, None] = {}
+        self.gained: dict[Pool, None] = {}
+        """Pools that have more room than when those who wait on them last looked."""
+        self.recalled: dict[Allocation, float] = {}
+        """Since when each slot that is to go at a task boundary has been expected to."""
+        self.idle_since: dict[Allocation, float] = {}
+
+    def update(self, ask: Ask) -> None:
+        """Call when what the ask wants or holds has changed."""
+        application, held = ask.application, len(ask.allocations) + ask.replacing
+        pending = 0 if ask.terms.gang and held else max(0, ask.count - held)
+        if pending != ask.pending:
+            self._set_pending(ask, pending)
+        if pending and not ask.held_back:
+            if ask not in self.waiting:
+                self.waiting.add(ask)
+        elif ask in self.waiting:
+            self.waiting.remove(ask)
+        usable = 0 if ask.held_back else pending
+        while ask.promises and ask.promised > usable:
+            self.unreserve(next(reversed(ask.promises)))
+        if ask.gathering and ask.promised >= usable:
+            self.unreserve(ask.gathering)
+        if (
+            not (pending or ask.replacing or application.submission.job)
+            and application.asks.get(ask.key) is ask
+        ):
+            del application.asks[ask.key]
+
+    def charge(self, ask: Ask, allocation_id: AllocationId, node: Node) -> Allocation:
+        """Follow with `update`."""
+        application, resources = ask.application, ask.terms.shape.resources
+        allocation = Allocation(allocation_id, ask, node, resources, resources, self.outlet.now)
+        application.allocations[allocation_id] = ask.allocations[allocation_id] = allocation
+        node.allocations[allocation] = None
+        for account in application.accounts:
+            account.allocations[allocation] = None
+        self._add_usage(allocation, resources, 1)
+        self.seat(application, True)
+        return allocation
+
+    def discharge(self, allocation: Allocation) -> None:
+        ask, application = allocation.ask, allocation.ask.application
+        self.set_releasing(allocation, False)
+        self.idle_since.pop(allocation, None)
+        del application.allocations[allocation.id], ask.allocations[allocation.id]
+        for pool in allocation.pools:
+            del pool.allocations[allocation]
+            self._note_gain(pool)
+        self._add_usage(allocation, allocation.granted, -1)
+        allocation.releasing = True
+        if not application.submission.job:
+            ask.count -= 1
+        self.update(ask)
+
+    def regrant(self, allocation: Allocation, granted: Resources) -> None:
+        releasing = allocation.releasing
+        self.set_releasing(allocation, False)
+        self._add_usage(allocation, granted - allocation.granted, 1)
+        allocation.granted = granted
+        self.set_releasing(allocation, releasing)
+        for pool in allocation.pools:
+            self._note_gain(pool)
+
+    def set_releasing(self, allocation: Allocation, releasing: bool) -> None:
+        self.recalled.pop(allocation, None)
+        if releasing != allocation.releasing:
+            allocation.releasing = releasing
+            for total in (allocation.application.releasing, *(pool.releasing for pool in allocation.pools)):
+                total.add(allocation.granted, 1 if releasing else -1)
+
+    def recall(self, allocation: Allocation) -> None:
+        self.set_releasing(allocation, True)
+        self.recalled[allocation] = self.outlet.now
+
+    def revoke(self, allocation: Allocation, cause: Cause, message: str) -> None:
+        self.set_releasing(allocation, True)
+        self.outlet.decisions.append(Revoked(allocation, cause, message))
+
+    def seat(self, application: Application, seated: bool) -> None:
+        if seated == application.seated:
+            return
+        application.seated = seated
+        for account in application.accounts:
+            account.seats += 1 if seated else -1
+            if account.max_seats and not seated:
+                self.gained[account] = None
+        for ask in application.asks.values():
+            if ask in self.waiting:
+                self.waiting.remove(ask)
+                self.waiting.add(ask)
+
+    def close_accounts(self, application: Application) -> None:
+        """Takes all that an application holds and waits for out of its accounts, before they change."""
+        for ask in application.asks.values():
+            if ask in self.waiting:
+                self.waiting.remove(ask)
+            if ask.pending:
+                self._change_priority(application, ask.terms.priority, None)
+        for account in application.accounts:
+            for allocation in application.allocations.values():
+                del account.allocations[allocation]
+        self._carry(application, -1)
+
+    def open_accounts(self, application: Application) -> None:
+        self._carry(application, 1)
+        for account in application.accounts:
+            account.allocations.update(dict.fromkeys(application.allocations.values()))
+        for ask in application.asks.values():
+            if ask.pending:
+                self._change_priority(application, None, ask.terms.priority)
+                if not ask.held_back:
+                    self.waiting.add(ask)
+
+    def promise(self, ask: Ask, nodes: Mapping[Node, int]) -> Reservation:
+        """Holds room for one grant, on the nodes and in all of the ask's accounts, ahead of any gathering."""
+        holds = _holds(ask, nodes, ask.application.accounts)
+        reservation = Reservation(ask, holds, nodes, self.outlet.now, promise=True)
+        ask.promises = ask.promises or {}
+        ask.promises[reservation] = None
+        for pool, amounts in holds.items():
+            pool.promises[reservation] = None
+            pool.promised.add(amounts)
+        return self._file(reservation)
+
+    def gather(self, ask: Ask, nodes: Mapping[Node, int], accounts: tuple[Account, ...]) -> Reservation:
+        """Holds room in pools where no other ask is gathering any."""
+        ask.gathering = reservation = Reservation(ask, _holds(ask, nodes, accounts), nodes, self.outlet.now)
+        for pool in reservation.holds:
+            assert pool.gathering is None
+            pool.gathering = reservation
+        return self._file(reservation)
+
+    def unreserve(self, reservation: Reservation) -> None:
+        ask = reservation.ask
+        del self.reservations[reservation]
+        if ask.promises and reservation.promise:
+            del ask.promises[reservation]
+        else:
+            ask.gathering = None
+        for pool, amounts in reservation.holds.items():
+            if reservation.promise:
+                del pool.promises[reservation]
+                pool.promised.add(amounts, -1)
+            else:
+                pool.gathering = None
+            self._note_gain(pool)
+        for node in reservation.nodes:
+            self.nodes.refile(node)
+
+    def unreserve_all(self, pool: Pool) -> None:
+        for reservation in [*pool.promises, *filter(None, [pool.gathering])]:
+            self.unreserve(reservation)
+
+    def _file(self, reservation: Reservation) -> Reservation:
+        self.reservations[reservation] = None
+        for node in reservation.nodes:
+            self.nodes.refile(node)
+            self.gained[node] = None
+        return reservation
+
+    def _carry(self, application: Application, sign: int) -> None:
+        for account in application.accounts:
+            account.allocated.add(application.allocated, sign)
+            account.releasing.add(application.releasing, sign)
+            account.seats += sign * application.seated
+
+    def _note_gain(self, pool: Pool) -> None:
+        if pool.limit:
+            self.gained[pool] = None
+
+    def _add_usage(self, allocation: Allocation, amounts: Resources, sign: int) -> None:
+        application, node = allocation.ask.application, allocation.node
+        application.allocated.add(amounts, sign)
+        node.allocated.add(amounts, sign)
+        for account in application.accounts:
+            account.allocated.add(amounts, sign)
+        self.nodes.refile(node)
+        self.waiting.reorder_leaf(application.queue)
+        if application.queue.policies.fair:
+            self.waiting.reorder(application)
+
+    def _set_pending(self, ask: Ask, pending: int) -> None:
+        application, resources, change = ask.application, ask.terms.shape.resources, pending - ask.pending
+        if not ask.pending:
+            ask.since = self.outlet.now
+            self._change_priority(application, None, ask.terms.priority)
+        elif not pending:
+            self._change_priority(application, ask.terms.priority, None)
+        ask.pending = pending
+        application.pending.add(resources, change)
+        backlog = change * sum([amount for _, amount in resources.items()])
+        for queue in application.queue.lineage:
+            queue.pending.add(resources, change)
+            queue.backlog += backlog
+        self.waiting.reorder_leaf(application.queue)
+
+    def _change_priority(self, application: Application, old: int | None, new: int | None) -> None:
+        before = application.priority.value
+        application.priority.replace(old, new)
+        old, new = before, application.priority.value
+        if old != new:
+            self.waiting.reorder(application)
+        for queue in application.queue.lineage:
+            if old == new:
+                return
+            queue.below.replace(old, new)
+            highest = queue.below.value
+            old, new = queue.priority, None if highest is None else queue.shown_priority(highest)
+            queue.priority = new
+
+
+def _holds(ask: Ask, nodes: Mapping[Node, int], accounts: tuple[Account, ...]) -> dict[Pool, Resources]:
+    holds: dict[Pool, Resources] = {node: ask.terms.shape.resources * seats for node, seats in nodes.items()}
+    return holds | dict.fromkeys(accounts, ask.need)

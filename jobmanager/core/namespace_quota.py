@@ -1,0 +1,26 @@
+"""The quota that a shim's application tags give to a dynamic queue. Malformed values are ignored."""
+
+import json
+from collections.abc import Mapping
+
+from jobmanager.core.config import Amounts, Quota
+
+
+def quota_from_tags(quota: Quota, tags: Mapping[str, str]) -> Quota:
+    most = tags.get("namespace.resourcemaxapps", "")
+    return Quota(
+        _amounts(tags.get("namespace.resourceguaranteed")) or quota.guaranteed,
+        _amounts(tags.get("namespace.resourcequota")) or quota.max,
+        (int(most) if most.isdecimal() and len(most) < 19 else 0) or quota.max_applications,
+    )
+
+
+def _amounts(text: str | None) -> Amounts:
+    if not text:
+        return {}
+    try:
+        amounts = {name: each.get("value", 0) for name, each in json.loads(text)["resources"].items()}
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return {}
+    valid = all(name and type(amount) is int and 0 <= amount < 2**63 for name, amount in amounts.items())
+    return amounts if valid and any(amounts.values()) else {}

@@ -1,0 +1,141 @@
+"""A partition: some nodes, the queues that share them, and the cycle that schedules them."""
+
+from collections.abc import Callable
+from typing import Final
+
+from jobmanager.core.allocator import Allocator
+from jobmanager.core.applications import Applications
+from jobmanager.core.books import Books
+from jobmanager.core.config import PartitionConfig
+from jobmanager.core.decisions import Lost, Outlet
+from jobmanager.core.objects import NEVER, Application
+from jobmanager.core.pools import Node
+from jobmanager.core.preemption import Preemption
+from jobmanager.core.queue_tree import QueueTree
+from jobmanager.core.recall import Recall
+from jobmanager.core.reservations import Gathering
+from jobmanager.core.waiting import Lane
+from slotyard.resources import Resources
+
+_SWEEP_SECONDS: Final = 10
+_REST_PER_WORK: Final = 50e-6
+"""A review rests about twenty times as long as its work took, so that it never crowds out scheduling."""
+_FREE_WORK: Final = 2000
+
+
+class Partition:
+    def __init__(
+        self,
+        cluster: str,
+        config: PartitionConfig,
+        outlet: Outlet,
+        own: bool,
+        on_end: Callable[[Application], None],
+    ) -> None:
+        self.cluster = cluster
+        self.name = f"[{cluster}]{config.name}"
+        self.tree = QueueTree(config.root)
+        # Jobs need not ask for memory, so plain amounts would rank them by little else.
+        self.books = Books(self.tree.root, outlet, raw_usage=not own)
+        self.applications = Applications(self.name, self.tree, self.books, on_end)
+        self.recall = Recall(self.books)
+        self._allocator = Allocator(self.books, self.applications.allocated)
+        self._preemption = Preemption(self.books)
+        self._nodes_seen = 0
+        self._next_review = self._next_sweep = NEVER
+        self._take_settings(config)
+
+    def configure(self, config: PartitionConfig) -> None:
+        """Changes the queues under running applications, which stay where they are."""
+        if config == self.config:
+            return
+        books, applications = self.books, self.applications.by_id.values()
+        promises = [each for each in books.reservations if each.promise]
+        for reservation in list(books.reservations):
+            books.unreserve(reservation)
+        for application in applications:
+            books.close_accounts(application)
+        self.tree.configure(config.root)
+        for application in applications:
+            self.tree.disenrol(application)
+        for application in applications:
+            self.tree.enrol(application)
+            books.open_accounts(application)
+        for reservation in promises:
+            books.promise(reservation.ask, reservation.nodes)
+        self._take_settings(config)
+        if config.quota_preemption:
+            self._preemption.shed_excess(self.tree.root)
+
+    def add_node(self, node: Node) -> None:
+        self.books.nodes.add(node)
+
+    def set_schedulable(self, node: Node, schedulable: bool) -> None:
+        node.schedulable = schedulable
+        self.books.nodes.refile(node)
+        if schedulable:
+            self.books.gained[node] = None
+        else:
+            self.books.unreserve_all(node)
+
+    def resize_node(self, node: Node, capacity: Resources, occupied: Resources) -> None:
+        self.books.nodes.remove(node)
+        node.resize(capacity, occupied)
+        self.books.nodes.add(node)
+        self.books.gained[node] = None
+
+    def remove_node(self, node: Node, message: str) -> None:
+        self.set_schedulable(node, False)
+        for allocation in list(node.allocations):
+            self.books.outlet.decisions.append(Lost(allocation, message))
+            self.applications.release(allocation)
+        self.books.nodes.remove(node)
+
+    def schedule(self, limit: int) -> int:
+        """Makes up to `limit` grants, and says how many."""
+        books, grants = self.books, 0
+        if self._nodes_seen != books.nodes.version:
+            self._nodes_seen = books.nodes.version
+            books.waiting.reorder_all()
+        self.applications.match_placeholders()
+        while grants < limit and self._allocator.grant_next():
+            grants += 1
+            self.applications.match_placeholders()
+        self.recall.recall_idle()
+        return grants
+
+    def review(self) -> None:
+        """Makes the decisions that come with waiting: reservations and preemption."""
+        books, now = self.books, self.books.outlet.now
+        if now >= self._next_sweep:
+            self._next_sweep = now + _SWEEP_SECONDS
+            self.tree.sweep()
+        if now < self._next_review:
+            return
+        self._preemption.end_recalls()
+        if self.config.quota_preemption:
+            self._preemption.shed_excess(self.tree.root)
+        for reservation in list(books.reservations):
+            if reservation in books.reservations:
+                self._allocator.try_reserved(reservation)
+        lanes = books.waiting.ranked(
+            [lane for lane in books.waiting.lanes.values() if self._is_possible(lane)]
+        )
+        self.recall.note_order(lanes)
+        gathering = Gathering(books)
+        gathering.review(lanes)
+        if self.config.preemption:
+            self._preemption.review(lanes)
+        work = len(books.waiting.lanes) // 8 + 4 * len(lanes) + gathering.work + self._preemption.work
+        self._next_review = now + max(0, work - _FREE_WORK) * _REST_PER_WORK
+
+    def _is_possible(self, lane: Lane) -> bool:
+        nodes, key = self.books.nodes, lane.key
+        if lane.possible[0] != nodes.version:
+            lane.possible = (nodes.version, nodes.could_seat(key.shape, key.gang or 1, key.one_per_node))
+        return lane.possible[1]
+
+    def _take_settings(self, config: PartitionConfig) -> None:
+        self.config = config
+        self.applications.rules = config.rules
+        self.books.nodes.set_order(config.bin_packing, config.weights)

@@ -1,0 +1,119 @@
+"""What allocations are charged to: a node, and the accounts of queues, users and groups."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Final
+
+from jobmanager.core.config import Amounts
+from jobmanager.core.containers import Tally
+from slotyard.resources import Resources
+
+if TYPE_CHECKING:
+    from jobmanager.core.objects import Allocation, Reservation, Shape
+
+UNLIMITED: Final = 1 << 200
+SEATS: Final = ""
+"""Stands for the limit on running applications where a resource's name is expected."""
+
+
+class Pool:
+    __slots__ = ("allocated", "allocations", "gathering", "limit", "promised", "promises", "releasing")
+    UNNAMED = 0
+    """The limit on a resource that `limit` does not name."""
+
+    def __init__(self) -> None:
+        self.limit: Amounts = {}
+        self.allocations: dict[Allocation, None] = {}
+        self.allocated = Tally()
+        self.releasing = Tally()
+        self.promises: dict[Reservation, None] = {}
+        self.promised = Tally()
+        self.gathering: Reservation | None = None
+        """One at most, so that no two asks each hold a part of what both need."""
+
+    def free(self, name: str) -> int:
+        return self.limit.get(name, self.UNNAMED) - self.allocated.get(name, 0)
+
+    def room(self, name: str, holder: Reservation | None = None) -> int:
+        """What is free, less what is reserved ahead of `holder`, or at all."""
+        room = self.limit.get(name, self.UNNAMED) - self.allocated.get(name, 0)
+        if self.promises:
+            if holder in self.promises:
+                return room
+            room -= self.promised[name]
+        if self.gathering and self.gathering is not holder:
+            room -= self.gathering.holds[self][name]
+        return room
+
+    def coming(self, name: str) -> int:
+        """What will be free, and is promised to nobody, once all that is releasing has gone."""
+        return self.free(name) + self.releasing[name] - self.promised[name]
+
+    def lacks(self, need: Resources, holder: Reservation | None = None) -> str | None:
+        """The first resource that there is too little room for."""
+        for name, amount in need.items():
+            if self.room(name, holder) < amount:
+                return name
+        return None
+
+    def could_hold(self, need: Resources) -> bool:
+        """Whether `need` would fit if nothing were allocated."""
+        return all(amount <= self.limit.get(name, self.UNNAMED) for name, amount in need.items())
+
+
+class Node(Pool):
+    """Its `limit` is its capacity, less what other schedulers occupy."""
+
+    __slots__ = ("capacity", "id", "labels", "occupied", "partition", "schedulable")
+
+    def __init__(self, node_id: str, capacity: Resources, labels: Mapping[str, str], partition: str) -> None:
+        super().__init__()
+        self.id = node_id
+        self.partition = partition
+        self.labels = labels
+        self.schedulable = False
+        self.resize(capacity, Resources())
+
+    def resize(self, capacity: Resources, occupied: Resources) -> None:
+        self.capacity, self.occupied = capacity, occupied
+        self.limit = {name: amount - occupied[name] for name, amount in capacity.items()}
+
+    def matches(self, shape: Shape) -> bool:
+        if shape.node and shape.node != self.id:
+            return False
+        return all(self.labels.get(label) == value for label, value in shape.constraints)
+
+    def could_run(self, shape: Shape) -> bool:
+        return self.matches(shape) and self.could_hold(shape.resources)
+
+    def seats_for(self, need: Resources, holder: Reservation | None = None) -> int:
+        """How many allocations of this size there is room for."""
+        return max(0, min(self.room(name, holder) // amount for name, amount in need.items()))
+
+    def seats_when_empty(self, need: Resources) -> int:
+        return max(0, min(self.limit.get(name, 0) // amount for name, amount in need.items()))
+
+
+class Account(Pool):
+    """The usage, over a queue's whole subtree, of everyone, of one user or of one group."""
+
+    __slots__ = ("max_seats", "members", "path", "seats", "whose")
+    UNNAMED = UNLIMITED
+
+    def __init__(self, path: str, whose: str = "") -> None:
+        super().__init__()
+        self.path = path
+        self.whose = whose
+        """As in "user ann". Empty for the queue's own account."""
+        self.members = 0
+        """Applications that have not ended."""
+        self.seats = 0
+        """Those of them that are running."""
+        self.max_seats = 0
+
+    def vacancy(self, name: str) -> int:
+        """Like `room`, but it also knows SEATS."""
+        if name == SEATS:
+            return self.max_seats - self.seats if self.max_seats else UNLIMITED
+        return self.room(name)

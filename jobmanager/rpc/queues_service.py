@@ -1,0 +1,183 @@
+"""The Queues service: queues, applications, and the file that describes the queues."""
+
+import asyncio
+from collections.abc import AsyncIterator, Iterator, Mapping
+from difflib import get_close_matches
+from typing import Final
+
+import grpc
+import structlog
+
+from jobmanager import stored_config
+from jobmanager.core.config import ONE_FAIR_QUEUE
+from jobmanager.core.explain import Explanation
+from jobmanager.core.objects import Application, ApplicationId
+from jobmanager.core.partition import Partition
+from jobmanager.core.queues import Queue
+from jobmanager.core.states import ApplicationState
+from jobmanager.execution.plan import JobId
+from jobmanager.rpc.contexts import Call, as_status
+from jobmanager.rpc.scheduler_service import ResourceManagers
+from jobmanager.rpc.views import allocation_status
+from jobmanager.runtime import Runtime
+from slotyard.errors import NotFound
+from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.wire.v1 import jobs_pb2, queues_pb2_grpc
+from slotyard.wire.v1 import queues_pb2 as pb
+from slotyard.wire.values import resources_to_wire, timestamp
+
+log = structlog.get_logger()
+
+_APPLICATIONS_PER_PAGE: Final = 100
+
+
+class QueuesService(queues_pb2_grpc.QueuesServicer):
+    def __init__(self, runtime: Runtime, managers: ResourceManagers) -> None:
+        self._runtime = runtime
+        self._rm = runtime.dispatcher.rm
+        self._managers = managers
+
+    async def ListQueues(self, request: pb.ListQueuesRequest, context: Call) -> pb.ListQueuesResponse:
+        await self._runtime.durable()
+        return pb.ListQueuesResponse(
+            queues=[
+                _queue_status(queue, partition)
+                for partition in self._partitions()
+                for queue in partition.tree.root.subtree()
+            ]
+        )
+
+    async def ListApplications(
+        self, request: pb.ListApplicationsRequest, context: Call
+    ) -> AsyncIterator[pb.ListApplicationsResponse]:
+        await self._runtime.durable()
+        applications = sorted(self._applications(), key=lambda each: each.serial)
+        for start in range(0, len(applications), _APPLICATIONS_PER_PAGE):
+            page = applications[start : start + _APPLICATIONS_PER_PAGE]
+            yield pb.ListApplicationsResponse(applications=map(self._application_status, page))
+
+    async def GetApplication(self, request: pb.GetApplicationRequest, context: Call) -> pb.Application:
+        async with as_status(context):
+            await self._runtime.durable()
+            return self._application_status(self._find(request))
+
+    async def ExplainApplication(
+        self, request: pb.GetApplicationRequest, context: Call
+    ) -> jobs_pb2.Explanation:
+        async with as_status(context):
+            await self._runtime.durable()
+            explanation = self._explain(self._find(request))
+            return jobs_pb2.Explanation(reason=explanation.reason, message=explanation.message)
+
+    async def GetConfig(self, request: pb.GetConfigRequest, context: Call) -> pb.Config:
+        await self._runtime.durable()
+        return pb.Config(text=await stored_config.text_in_force(self._runtime.journal))
+
+    async def ApplyConfig(self, request: pb.Config, context: Call) -> pb.ApplyConfigResponse:
+        from jobmanager.config.changes import describe_changes
+
+        loaded = await asyncio.to_thread(stored_config.load, request.text)
+        response = pb.ApplyConfigResponse()
+        for problem in loaded.problems:
+            response.problems.add(line=problem.line, message=problem.message, warning=problem.warning)
+        conflicts = list(self._rm.conflicts(loaded.config)) if loaded.config else []
+        if conflicts:
+            cause = "\n".join([*conflicts[:8], "the queues in force stay as they are"])
+            await context.abort(
+                grpc.StatusCode.FAILED_PRECONDITION, f"the file cannot be applied: {cause}"[:1500]
+            )
+        if loaded.config is None:
+            return response
+        response.applied = True
+        response.changes.extend(describe_changes(self._rm.config or ONE_FAIR_QUEUE, loaded.config))
+        with self._runtime.event() as now:
+            self._rm.advance(now.steady)
+            self._rm.configure(loaded.config)
+            self._runtime.dispatcher.journal.write(stored_config.record_of(request.text))
+        log.info("queues_applied", changes=response.changes[:100])
+        await self._runtime.durable()
+        return response
+
+    def _partitions(self) -> list[Partition]:
+        return sorted(self._rm.partitions.values(), key=lambda each: each is not self._rm.home)
+
+    def _applications(self) -> Iterator[Application]:
+        for partition in self._partitions():
+            yield from partition.applications.by_id.values()
+        yield from reversed(self._rm.ended)
+
+    def _find(self, request: pb.GetApplicationRequest) -> Application:
+        live = (each.applications.by_id.get(ApplicationId(request.id)) for each in self._partitions())
+        for application in (*filter(None, live), *reversed(self._rm.ended)):
+            if application.id == request.id and request.partition in ("", application.partition):
+                return application
+        known = [each.id for each in list(self._rm.home.applications.by_id.values())[:1000]]
+        guess = "".join(
+            f' (did you mean "{each}"?)' for each in get_close_matches(request.id[:256], known, 1)
+        )
+        raise NotFound(f"there is no application {request.id[:256]!r}{guess}\n`slotyard apps` lists them")
+
+    def _explain(self, application: Application) -> Explanation:
+        if job := self._runtime.dispatcher.jobs.get(JobId(application.submission.job)):
+            return job.explain()
+        if not application.ended and (explanation := self._rm.why_waiting(application)):
+            return explanation
+        cause = f": {application.message}" if application.message else ", and waits for nothing"
+        return Explanation("not-waiting", f"the application is {application.state}{cause}")
+
+    def _application_status(self, application: Application) -> pb.Application:
+        submission = application.submission
+        return pb.Application(
+            id=application.id,
+            user=application.user,
+            partition=application.partition,
+            queue="" if application.state is ApplicationState.REJECTED else application.queue.path,
+            requested_queue=submission.applicant.queue,
+            state=application.state,
+            history=application.history,
+            allocations=[
+                allocation_status(each, self._managers.uuid_of(each))
+                for each in application.allocations.values()
+            ],
+            allocated=_to_wire(application.allocated),
+            pending=_to_wire(application.pending),
+            message=application.message,
+            job=submission.job,
+            submitted=timestamp(submission.at),
+        )
+
+
+def _queue_status(queue: Queue, partition: Partition) -> pb.Queue:
+    most = queue.limit if queue.parent else partition.books.nodes.capacity
+    borrowed = {
+        name: max(0, amount - queue.guaranteed.get(name, 0)) for name, amount in queue.allocated.items()
+    }
+    named = {name: amount for name, amount in most.items() if name not in (VCORE, MEMORY)}
+    return pb.Queue(
+        name=queue.path,
+        partition=partition.name,
+        state="Draining" if queue.draining else "Active",
+        leaf=queue.is_leaf,
+        dynamic=queue.dynamic,
+        guaranteed=_to_wire(queue.guaranteed),
+        max=pb.Maximum(
+            cpus=most[VCORE] / 1000 if VCORE in most else None,
+            memory=_clamped(most).get(MEMORY),
+            named=_clamped(named),
+        ),
+        allocated=_to_wire(queue.allocated),
+        pending=_to_wire(queue.pending),
+        borrowed=_to_wire(borrowed if queue.parent else {}),
+        max_applications=min(queue.max_seats, 2**63 - 1),
+        running_applications=queue.seats,
+        applications=queue.members,
+    )
+
+
+def _to_wire(amounts: Mapping[str, int]) -> jobs_pb2.Resources:
+    return resources_to_wire(Resources(_clamped(amounts)))
+
+
+def _clamped(amounts: Mapping[str, int]) -> dict[str, int]:
+    """Totals are exact, and so can outgrow the wire's integers."""
+    return {name: min(amount, 2**63 - 1) for name, amount in amounts.items()}

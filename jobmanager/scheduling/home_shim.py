@@ -1,0 +1,176 @@
+"""What a shim holds on the JobManager's own nodes: keeps it in the journal, and stops what runs in it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Final
+
+import msgspec
+
+from jobmanager.core.decisions import Allocated, Cause, Decision, Lost, Revoked, StateChanged
+from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape, Submission, Terms
+from jobmanager.execution.plan import JobId
+from jobmanager.scheduling.bindings import UNCONFIRMED_SECONDS, Binding, Bindings
+from jobmanager.scheduling.context import Context
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.records import AllocationIssued, Erased, Stored
+from jobmanager.scheduling.scheduler import DefaultScheduler
+from slotyard.resources import Resources
+
+APPLICATIONS: Final = "shim-application"
+ALLOCATIONS: Final = "shim-allocation"
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredApplication:
+    """The journal stores this and the next by their field names, and by those of what they hold."""
+
+    submission: Submission
+    queue: str
+
+
+@dataclass(frozen=True, slots=True)
+class _StoredAllocation:
+    application: ApplicationId
+    key: str
+    node: str
+    resources: Resources
+    priority: int
+    preemptible: bool
+    originator: bool
+    pinned: bool
+    task_group: str
+    placeholder: bool
+    bindings: dict[str, tuple[int, JobId]]
+    """By container, its latest run and that run's job."""
+
+
+class HomeShim:
+    def __init__(self, context: Context, jobs: Mapping[JobId, DefaultScheduler]) -> None:
+        self.bindings = Bindings()
+        self._context = context
+        self._rm = context.rm
+        self._jobs = jobs
+        self._stored: set[ApplicationId] = set()
+
+    def restore(self, applications: Mapping[str, bytes], allocations: Mapping[str, bytes]) -> None:
+        """Call after the nodes have been restored, and before the jobs."""
+        rm, journal = self._rm, self._context.journal
+        for key, data in allocations.items():
+            stored = msgspec.json.decode(data, type=_StoredAllocation, dec_hook=_resources)
+            node = rm.home.books.nodes.by_id.get(stored.node)
+            if node is None:
+                journal.write(Erased(ALLOCATIONS, key))
+                continue
+            if stored.application not in self._stored:
+                self._stored.add(stored.application)
+                whole = msgspec.json.decode(
+                    applications[stored.application], type=_StoredApplication, dec_hook=_resources
+                )
+                rm.add_application(rm.home, whole.submission, whole.queue)
+            application = rm.home.applications.by_id[stored.application]
+            allocation = rm.adopt(application, stored.key, _terms(stored), node, AllocationId(int(key)))
+            self.bindings.add(allocation)
+            for container, (run, job) in stored.bindings.items():
+                self.bindings.latest(allocation.id)[container] = Binding(allocation.id, container, run, job)
+        for key in applications.keys() - self._stored:
+            journal.write(Erased(APPLICATIONS, key))
+
+    def hear(self, decision: Decision, now: Now) -> None:
+        match decision:
+            case Allocated():
+                for allocation in decision.allocations:
+                    self._keep(allocation)
+            case Revoked() if decision.allocation.live:
+                self.bindings.revoked_at[decision.allocation.id] = now.steady
+                self._stop_jobs(decision.allocation, decision.message, decision.cause is Cause.PREEMPTED, now)
+            case Lost():
+                self._stop_jobs(decision.allocation, decision.message, False, now)
+                self._forget(decision.allocation)
+            case StateChanged(application) if application.ended and application.id in self._stored:
+                if application.id not in self._rm.home.applications.by_id:
+                    self._stored.remove(application.id)
+                    self._context.journal.write(Erased(APPLICATIONS, application.id))
+
+    def bound(self, allocation: Allocation, binding: Binding) -> None:
+        self.bindings.latest(allocation.id)[binding.container] = binding
+        self._store(allocation)
+
+    def release(self, allocation: Allocation, replaced: bool, then: Callable[[], None], now: Now) -> None:
+        """Frees the allocation once nothing runs in it."""
+
+        def vacant() -> None:
+            self._forget(allocation)
+            self._rm.release(allocation, replaced)
+            then()
+
+        self._rm.begin_release(allocation)
+        if self.bindings.revoked_at.pop(allocation.id, None) is None:
+            self._stop_jobs(allocation, "its shim released its allocation", False, now)
+        self.bindings.when_vacant(allocation.id, vacant)
+
+    def overdue(self, now: Now) -> list[Allocation]:
+        """Those that were revoked and that the shim, which may be down, has not released."""
+        late = (
+            each for each, at in self.bindings.revoked_at.items() if now.steady - at >= UNCONFIRMED_SECONDS
+        )
+        return [allocation for each in late if (allocation := self.bindings.get(each))]
+
+    def _keep(self, allocation: Allocation) -> None:
+        application, journal = allocation.application, self._context.journal
+        if not allocation.live:
+            return
+        if application.id not in self._stored or len(application.allocations) == 1:
+            self._stored.add(application.id)
+            stored = _StoredApplication(application.submission, application.queue.path)
+            journal.write(Stored(APPLICATIONS, application.id, msgspec.json.encode(stored, enc_hook=dict)))
+        self.bindings.add(allocation)
+        journal.write(AllocationIssued(allocation.id))
+        self._store(allocation)
+
+    def _store(self, allocation: Allocation) -> None:
+        ask, terms = allocation.ask, allocation.ask.terms
+        stored = _StoredAllocation(
+            application=ask.application.id,
+            key=ask.key,
+            node=allocation.node.id,
+            resources=allocation.granted,
+            priority=terms.priority,
+            preemptible=terms.preemptible,
+            originator=terms.originator,
+            pinned=bool(terms.shape.node),
+            task_group=terms.task_group,
+            placeholder=terms.placeholder,
+            bindings={
+                name: (each.run, each.job) for name, each in self.bindings.latest(allocation.id).items()
+            },
+        )
+        data = msgspec.json.encode(stored, enc_hook=dict)
+        self._context.journal.write(Stored(ALLOCATIONS, str(allocation.id), data))
+
+    def _forget(self, allocation: Allocation) -> None:
+        if self.bindings.get(allocation.id):
+            self.bindings.remove(allocation.id)
+            self._context.journal.write(Erased(ALLOCATIONS, str(allocation.id)))
+
+    def _stop_jobs(self, allocation: Allocation, message: str, preempted: bool, now: Now) -> None:
+        for job in map(self._jobs.__getitem__, self.bindings.jobs_in(allocation.id)):
+            started = [slot for slot in job.pool.slots.values() if slot.executions]
+            if preempted and started:
+                job.preempt(started[0], message, now)
+            elif job.vertex.unfinished:
+                job.cancel(message, now)
+
+
+def _resources(_: type, amounts: dict[str, int]) -> Resources:
+    return Resources(amounts)
+
+
+def _terms(stored: _StoredAllocation) -> Terms:
+    return Terms(
+        Shape(stored.resources, node=stored.node if stored.pinned else ""),
+        stored.priority,
+        preemptible=stored.preemptible,
+        originator=stored.originator,
+        task_group=stored.task_group,
+        placeholder=stored.placeholder,
+    )

@@ -1,0 +1,136 @@
+"""Where a job's slots come from: its own ask, or an allocation that a shim has bound it to."""
+
+from typing import Protocol
+
+from jobmanager.core.explain import Explanation
+from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape, Submission, Terms
+from jobmanager.core.placement import Applicant
+from jobmanager.core.rmproxy import RMProxy
+from jobmanager.execution.plan import JobId, JobPlan
+
+
+def application_of(job: int) -> ApplicationId:
+    return ApplicationId(f"job-{job}")
+
+
+def submission_of(job: JobId, plan: JobPlan, at: float) -> Submission:
+    return Submission(application_of(job), Applicant(plan.label.user, plan.label.groups, plan.queue), at, job)
+
+
+def terms_of(plan: JobPlan) -> Terms:
+    vertex = plan.vertex
+    return Terms(
+        Shape(vertex.resources, vertex.require),
+        plan.label.priority,
+        plan.label.gang,
+        vertex.one_per_node,
+        preemptible=not vertex.no_requeue,
+    )
+
+
+class SlotSource(Protocol):
+    queue: str
+
+    @property
+    def exhausted(self) -> bool:
+        """No slot will ever come."""
+
+    def declare(self, count: int) -> tuple[int, Allocation] | None:
+        """Says how many slots the job could use. The answer is a slot that it can have at once."""
+
+    def recover(self, slot: int, node: str) -> Allocation | None: ...
+
+    def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None: ...
+
+    def set_idle(self, allocation: Allocation, idle: bool) -> None: ...
+
+    def begin_release(self, allocation: Allocation) -> None: ...
+
+    def release(self, allocation: Allocation) -> None: ...
+
+    def why_waiting(self) -> Explanation | None: ...
+
+    def close(self) -> None: ...
+
+
+class OwnAsk:
+    """The job is an application."""
+
+    exhausted = False
+
+    def __init__(self, rm: RMProxy, job: JobId, plan: JobPlan, at: float, queue: str | None) -> None:
+        self._rm = rm
+        self._application = rm.add_application(rm.home, submission_of(job, plan, at), queue)
+        assert not self._application.ended, self._application.message
+        self._ask = rm.ask(self._application, plan.vertex.name, terms_of(plan))
+        self.queue = self._application.queue.path
+
+    def declare(self, count: int) -> None:
+        if count != self._ask.count:
+            self._rm.set_count(self._ask, count)
+
+    def recover(self, slot: int, node: str) -> Allocation:
+        return self._rm.recover(self._ask, self._rm.home.books.nodes.by_id[node], AllocationId(slot))
+
+    def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None:
+        if warmed_up:
+            self._rm.warmed_up(allocation)
+        self._rm.at_boundary(allocation)
+
+    def set_idle(self, allocation: Allocation, idle: bool) -> None:
+        self._rm.set_idle(allocation, idle)
+
+    def begin_release(self, allocation: Allocation) -> None:
+        self._rm.begin_release(allocation)
+
+    def release(self, allocation: Allocation) -> None:
+        self._rm.release(allocation)
+
+    def why_waiting(self) -> Explanation | None:
+        return self._rm.why_waiting(self._application)
+
+    def close(self) -> None:
+        self._rm.remove_application(self._application)
+
+
+class BoundAllocation:
+    """The allocation is a shim's, and outlives the job, so the core hears nothing of what the job does."""
+
+    def __init__(self, rm: RMProxy, allocation: Allocation | None, queue: str) -> None:
+        """`allocation` is None when it was lost while the JobManager was down."""
+        self.queue = queue
+        self._rm = rm
+        self._allocation = allocation
+        self._has_slot = False
+
+    @property
+    def exhausted(self) -> bool:
+        return self._allocation is None or self._allocation.releasing
+
+    def declare(self, count: int) -> tuple[int, Allocation] | None:
+        if not count or self._has_slot or self._allocation is None or self.exhausted:
+            return None
+        self._has_slot = True
+        return self._rm.new_allocation_id(), self._allocation
+
+    def recover(self, slot: int, node: str) -> Allocation | None:
+        self._has_slot = True
+        return self._allocation
+
+    def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None:
+        pass
+
+    def set_idle(self, allocation: Allocation, idle: bool) -> None:
+        pass
+
+    def begin_release(self, allocation: Allocation) -> None:
+        pass
+
+    def release(self, allocation: Allocation) -> None:
+        self._has_slot = False
+
+    def why_waiting(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
