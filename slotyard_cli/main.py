@@ -5,7 +5,6 @@ import os
 import signal
 import sys
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Annotated, Final
 
 import typer
@@ -62,8 +61,6 @@ def _build(verb: str | None) -> typer.Typer:
     app.callback()(_root)
     wanted = [module for module, verbs in _MODULES.items() if verb in verbs] or list(_MODULES)
     for module in wanted:
-        if not find_spec(f"slotyard_cli.{module}"):
-            continue
         functions = import_module(f"slotyard_cli.{module}")
         for name in _MODULES[module]:
             if isinstance(action := getattr(functions, name), typer.Typer):
