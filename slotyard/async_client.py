@@ -14,6 +14,7 @@ from slotyard import status
 from slotyard.client import Client, Job, require_finished, session_of, time_left
 from slotyard.command import Command
 from slotyard.errors import WaitTimeout
+from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
 from slotyard.options import Duration, PathLike
 from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
 from slotyard.wire.session import RETRY_SECONDS, Session
@@ -64,6 +65,7 @@ class AsyncJob:
         self.id = job.id
         self._session = session
         self._job = job
+        self._watch = DeadlockWatch(session, job.id)
 
     def __repr__(self) -> str:
         return f"<AsyncJob {self.id}>"
@@ -116,6 +118,11 @@ class AsyncJob:
         )
         call.add_done_callback(on_done)
         try:
+            while self._watch.needed and not done.is_set():
+                try:
+                    await asyncio.wait_for(done.wait(), CHECK_SECONDS)
+                except TimeoutError:
+                    await asyncio.to_thread(self._watch.check)
             await done.wait()
             return call.result()
         finally:

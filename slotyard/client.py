@@ -3,6 +3,7 @@
 import codecs
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Self
 
 import grpc
@@ -11,6 +12,7 @@ from slotyard import limits, log_lines, status
 from slotyard.command import Command, spec_to_submit
 from slotyard.durations import parse_duration
 from slotyard.errors import JobFailed, WaitTimeout
+from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.sizes import parse_size
 from slotyard.states import JobState
@@ -94,6 +96,7 @@ class Job:
         self.id = id
         self._session = session
         self._request = pb.GetJobRequest(id=id)
+        self._watch = DeadlockWatch(session, id)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
@@ -108,7 +111,7 @@ class Job:
         while True:
             call = self._session.jobs.WaitJob.future(self._request, metadata=self._session.metadata)
             try:
-                return require_finished(status.job_from_wire(call.result(time_left(deadline))))
+                return require_finished(status.job_from_wire(self._result(call, deadline)))
             except grpc.FutureTimeoutError:
                 raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
             except grpc.RpcError as failure:
@@ -151,6 +154,13 @@ class Job:
         return Job(
             self._session, self._session.call(self._session.jobs.RetryJob, request, repeatable=False).id
         )
+
+    def _result(self, call: "grpc.Future[pb.JobStatus]", deadline: float | None) -> pb.JobStatus:
+        while self._watch.needed and (deadline is None or deadline - time.monotonic() > CHECK_SECONDS):
+            with suppress(grpc.FutureTimeoutError):
+                return call.result(CHECK_SECONDS)
+            self._watch.check()
+        return call.result(time_left(deadline))
 
     def _text(self, request: pb.ReadLogsRequest) -> Iterator[str]:
         batches = log_lines.read_logs(self._session, request, whole_lines=False)

@@ -66,7 +66,7 @@ def spec_to_submit(command: Command) -> tuple[pb.JobSpec, Path | None]:
     """The command's spec in this process's present surroundings, and the directory to upload, if any."""
     spec = pb.JobSpec()
     spec.CopyFrom(command._spec)
-    return spec, add_submitter(spec.vertices[0].surroundings, command._options)
+    return spec, add_submitter(spec, command._options)
 
 
 def _arguments(argv: Sequence[PathLike] | str, is_array: bool) -> list[str]:

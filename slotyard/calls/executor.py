@@ -69,7 +69,7 @@ class Executor(futures.Executor):
         spec = spec_from(options)
         vertex = spec.vertices[0]
         vertex.throttle = min(max_workers or 0, limits.AMOUNT)
-        upload = add_submitter(vertex.surroundings, options)
+        upload = add_submitter(spec, options)
         _describe_interpreter(vertex, options, parse_duration(idle_timeout, "idle_timeout"))
         check_spec(spec)
         with ExitStack() as owned:

@@ -12,7 +12,8 @@ import grpc
 from slotyard.calls.answers import BrokenExecutor, settle_detailed, settle_value
 from slotyard.calls.blobs import BlobTable
 from slotyard.calls.table import Call, CallTable
-from slotyard.errors import SlotyardError
+from slotyard.errors import Refused, SlotyardError
+from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
 from slotyard.states import Reason, TaskState
 from slotyard.wire import PROTOCOL
 from slotyard.wire.session import RETRY_SECONDS, Outage, Session
@@ -50,6 +51,8 @@ class CallStream:
         session.tied_jobs.add(job)
         self._thread = threading.Thread(target=self._run, name=f"slotyard-executor-{job}", daemon=True)
         self._thread.start()
+        if (watch := DeadlockWatch(session, job)).needed:
+            threading.Thread(target=self._guard, args=(watch,), daemon=True).start()
 
     def join(self) -> None:
         """Waits until the job has ended. A future's callback cannot, so there it returns at once."""
@@ -96,14 +99,23 @@ class CallStream:
             self._exchange_until_closed()
             self._session.tied_jobs.discard(self._job)
         except BaseException as error:
-            broken = BrokenExecutor(f"the Executor is not usable any more: {error}")
-            broken.__cause__ = error
-            self._break(broken)
+            self._break(_broken_by(error))
         finally:
             try:
                 self._on_end()
             finally:
                 self._ended.set()
+
+    def _guard(self, watch: DeadlockWatch) -> None:
+        # `_run` meets the other errors too, and reports them.
+        with suppress(SlotyardError, ValueError):
+            try:
+                while not self._ended.wait(CHECK_SECONDS):
+                    if self.table.unanswered:
+                        watch.check()
+            except Refused as error:
+                self._break(_broken_by(error))
+                self.abandon()
 
     def _exchange_until_closed(self) -> None:
         outage = self._session.outage(long=True)
@@ -230,6 +242,12 @@ class CallStream:
         request.calls.extend([number for number, _, _ in calls])
         request.callee.extend([positions[callee.message] for _, callee, _ in calls])
         request.arguments.extend([arguments for _, _, arguments in calls])
+
+
+def _broken_by(error: BaseException) -> BrokenExecutor:
+    broken = BrokenExecutor(f"the Executor is not usable any more: {error}")
+    broken.__cause__ = error
+    return broken
 
 
 def _fail(future: Call, error: BaseException) -> None:

@@ -1,0 +1,72 @@
+"""Tasks that wait for jobs of their own finish or get an error, and never hang."""
+
+import asyncio
+import subprocess
+import sys
+import time
+from concurrent.futures import BrokenExecutor
+
+from slotyard import AsyncClient, Client, Command, Executor, Refused
+
+
+def with_executor(access, **options):
+    with Client(access) as client, Executor(client=client, **options) as pool:
+        return pool.submit(abs, -1).result()
+
+
+def with_client(access, **options):
+    with Client(access) as client:
+        client.submit(Command(["true"], **options)).wait()
+
+
+def with_async_client(access, **options):
+    async def main():
+        async with AsyncClient(access) as client:
+            await (await client.submit(Command(["true"], **options))).wait()
+
+    asyncio.run(main())
+
+
+def with_run(access, resources):
+    flags = ["--access", access, *(f"--resource={name}={count}" for name, count in resources.items())]
+    done = subprocess.run([sys.executable, "-m", "slotyard_cli", "run", *flags, "true"], capture_output=True)
+    raise ChildProcessError(f"exit {done.returncode}: {done.stderr.decode()}")
+
+
+def once_all_run(directory, number, access):
+    (directory / f"parent.{number}").touch()
+    while len(list(directory.glob("parent.*"))) < 4:
+        time.sleep(0.02)
+    return with_executor(access)
+
+
+def test_when_every_slot_waits_for_a_child_one_is_told_and_that_lets_others_finish(shared, tmp_path):
+    with Executor(client=shared.client()) as pool:
+        futures = [pool.submit(once_all_run, tmp_path, number, shared.access) for number in range(4)]
+        errors = [error for future in futures if (error := future.exception(60))]
+
+    assert 1 <= len(errors) < 4
+    for error in errors:
+        assert isinstance(error, BrokenExecutor)
+        assert "deadlock" in str(error)
+        assert "this task and 3 more" in str(error)
+
+
+def test_each_kind_of_waiter_is_told_when_its_own_task_holds_what_the_child_needs(cluster):
+    waiters = [with_client, with_async_client, with_run]
+    flags = [f"--resource={waiter.__name__}=1" for waiter in waiters]
+    client = cluster.start(slots=8, taskmanager_flags=flags).client()
+    bystander = client.submit(Command(["sleep", "600"]))
+
+    futures = []
+    for waiter in waiters:
+        pool = Executor(client=client, resources={waiter.__name__: 1})
+        futures.append(pool.submit(waiter, cluster.access, resources={waiter.__name__: 1}))
+        pool.shutdown(wait=False)
+    errors = [future.exception(60) for future in futures]
+
+    assert [type(error) for error in errors] == [Refused, Refused, ChildProcessError]
+    assert all("deadlock: job" in str(error) for error in errors)
+    assert str(errors[2]).startswith("exit 1: ")
+    bystander.cancel()
+    cluster.assert_settled()
