@@ -72,7 +72,7 @@ class Attached:
         for node, directory in () if self._temporary else status.node_directories.items():
             say(f"slotyard: job {status.id} ran in {directory} on {node}, where any files that it wrote stay")
         if status.preemptions:
-            say(f"slotyard: job {status.id} was preempted in {wording.preemptions(status)}")
+            say(f"slotyard: job {status.id} was preempted {wording.preemptions(status)}")
         if self._missing_output:
             complain("error", str(self._missing_output))
         if status.state == JobState.FINISHED:

@@ -201,6 +201,7 @@ def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
 def _node_row(node: NodeStatus) -> list[str]:
     used, offered = node.allocated, node.capacity
     named = [name for name in offered if name not in ("cpus", "memory") and offered[name]]
+    idle = wording.resources(node.reserved) if any(node.reserved.values()) else "what comes free,"
     return [
         node.name,
         node.state.lower(),
@@ -209,5 +210,5 @@ def _node_row(node: NodeStatus) -> list[str]:
         " ".join(f"{name}={used.get(name, 0)}/{offered[name]}" for name in named),
         " ".join(f"{label}={value}" for label, value in node.labels.items()),
         node.enforcement,
-        f"{wording.resources(node.reserved)} for {', '.join(node.reserved_for)}" if node.reserved_for else "",
+        f"{idle} for {', '.join(node.reserved_for)}" if node.reserved_for else "",
     ]

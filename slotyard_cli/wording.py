@@ -112,7 +112,8 @@ def application_details(application: ApplicationStatus) -> list[tuple[str, str]]
 def preemptions(job: JobStatus) -> str:
     if not job.preemptions:
         return ""
-    return f"{job.preemptions:,} attempt{'s' * (job.preemptions != 1)}; the latest: {job.last_preemption}"
+    cause = (job.last_preemption or "").removeprefix("preempted: ")
+    return f"once: {cause}" if job.preemptions == 1 else f"{job.preemptions:,} times, most recently: {cause}"
 
 
 def _by_node(allocations: Sequence[Allocation]) -> str:

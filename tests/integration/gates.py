@@ -17,6 +17,14 @@ class Gates:
     def command(self, tasks, **options):
         return Command(["sh", "-c", _SCRIPT, self.directory], array=range(tasks), **options)
 
+    def gang(self, **options):
+        return Command(["sh", "-c", _SCRIPT, self.directory], **options)
+
+    def beside(self, name):
+        """Gates for another job."""
+        (self.directory / name).mkdir()
+        return Gates(self.directory / name)
+
     def function(self):
         directory = self.directory
 
