@@ -80,6 +80,7 @@ def test_task_variables(shared):
 
     assert seen.pop("SLOTYARD_SCRATCH").startswith("/")
     assert seen.pop("SLOTYARD_ALLOCATION_FILE").startswith("/")
+    assert seen.pop("SLOTYARD_SLOT").isdecimal()
     assert {name: value for name, value in seen.items() if name.startswith("SLOTYARD_")} == {
         "SLOTYARD_JOB_ID": str(job.id),
         "SLOTYARD_TASK_INDEX": "1",
