@@ -66,7 +66,7 @@ class _Shim:
                 if mistaken or isinstance(error, _Superseded):
                     raise
                 if (cause := str(error).partition("\n")[0]) != self._last_cause:
-                    log.warning("jobmanager_unreachable", cause=cause)
+                    log.warning("shim_disconnected", cause=cause)
                 self._last_cause = cause
             await asyncio.sleep(self._pause)
             self._pause = min(self._pause * 1.2, _LONGEST_PAUSE)

@@ -47,7 +47,7 @@ show status nginx_2019_01_22_00001
 show pods
 show logs 1
 show delete nginx_2019_01_22_00001
-await canceled status 1
+await Completed status nginx_2019_01_22_00001
 
 for daemon in shim jobmanager; do
     printf '\nThe log of the %s:\n' "$daemon"

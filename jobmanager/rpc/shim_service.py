@@ -50,18 +50,18 @@ class ShimService(shim_pb2_grpc.ShimServicer):
             found = self._store.find_pod(request.pod)
             if allocation is None or found is None or found[1].phase in FINAL_PHASES:
                 raise NotFound("the pod or its allocation has gone")
+            if allocation.ask.key != request.pod or request.run < 0:
+                raise InvalidRequest("the allocation must be the pod's, and the run 0 or more")
             manifest, status = found
-            spec = _job_spec(manifest, status.name, request.container, allocation.node)
+            spec = _job_spec(manifest, status.name, request.container, allocation.node.id)
             plan, stored = plan_new(spec, manifest.stored.user), spec.SerializeToString()
-            if request.run < 0:
-                raise InvalidRequest("run must be 0 or more")
         with self._runtime.event() as now:
             job = self._dispatcher.bind(allocation, request.container, request.run, plan, stored, now)
         binding = pb.Binding(
             allocation=request.allocation, container=request.container, run=request.run, job=job
         )
         # In the same commit as the job, so that no pod runs without the journal knowing that it has.
-        self._store.record_run(status, allocation.node, binding)
+        self._store.record_run(status, allocation.node.id, binding)
         await self._runtime.durable()
         return binding
 

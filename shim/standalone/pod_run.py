@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import structlog
 
@@ -11,9 +11,12 @@ from shim.messages import Allocation
 from shim.standalone.jobs import Jobs, Outcome
 from shim.standalone.restarts import BackOff, runs_again
 from slotyard.daemon import first_to_end
+from slotyard.errors import Refused
 from slotyard.manifests.model import Container, RestartPolicy, Template
 
 log = structlog.get_logger()
+
+_RELEASE_SECONDS: Final = 10
 
 
 class Run(NamedTuple):
@@ -68,7 +71,7 @@ class PodRun:
         self._tell("" if commands else "it has no command, and only holds its resources")
         await _all_of([asyncio.create_task(self._keep(each, policy)) for each in commands])
         if len(commands) < len(template.containers):
-            await _for_ever()
+            await asyncio.Event().wait()  # A container with no command never ends.
 
     async def _sidecar(self, container: Container, ready: asyncio.Event) -> None:
         await ready.wait()
@@ -96,18 +99,16 @@ class PodRun:
 
     async def _start(self, container: Container, number: int) -> Run:
         allocation, self.has_started = self._allocation, True
-        while (
-            job := await self._jobs.start(allocation.uuid, allocation.key, container.name, number)
-        ) is None:
+        job = await self._jobs.start(allocation.uuid, allocation.key, container.name, number)
+        if job is None:
             self.has_started = bool(self._runs)
-            await _for_ever()  # The release or the deletion is on its way, and cancels this.
+            # The release or the deletion is on its way, and cancels this. If it went to an earlier
+            # registration instead, the error starts a new one, which finds out afresh.
+            await asyncio.sleep(_RELEASE_SECONDS)
+            raise Refused(f"allocation {allocation.uuid} of pod {allocation.key} has gone unannounced")
         log.info("container_started", pod=allocation.key, container=container.name, run=number, job=job)
         self._runs[container.name] = Run(number, job)
         return self._runs[container.name]
-
-
-async def _for_ever() -> None:
-    await asyncio.Event().wait()
 
 
 async def _all_of(tasks: list[asyncio.Task[None]]) -> None:

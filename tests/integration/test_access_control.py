@@ -29,7 +29,8 @@ def every_method():
         for service in module.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     ]
-    assert {"/slotyard.v1.Jobs/SubmitJob", "/slotyard.v1.TaskManagers/Control"} <= set(methods)
+    own = {f"slotyard.v1.{name}" for name in ("Jobs", "TaskManagers", "Queues", "Manifests", "Shim")}
+    assert own | {"si.v1.Scheduler"} <= {method.split("/")[1] for method in methods}
     return methods
 
 
@@ -73,7 +74,7 @@ def test_tls_needs_the_token_too(cluster):
     assert_every_method_needs_the_token(read_access(start_with_tls(cluster).access))
 
 
-@pytest.mark.parametrize("verb", ["nodes", "taskmanager"])
+@pytest.mark.parametrize("verb", ["nodes", "taskmanager", "shim"])
 def test_wrong_token_is_refused_clearly(shared, tmp_path, verb):
     replace(read_access(shared.access), token="wrong").save(tmp_path / "wrong.json")
 
@@ -98,7 +99,7 @@ def test_tls_port_serves_no_plaintext(cluster, tmp_path):
     assert cluster.json("nodes") == []
 
 
-@pytest.mark.parametrize("verb", ["nodes", "taskmanager"])
+@pytest.mark.parametrize("verb", ["nodes", "taskmanager", "shim"])
 def test_token_never_leaves_loopback_in_plaintext(tmp_path, verb):
     with Network(tmp_path, "head", "laptop") as network, network["head"].socket() as listener:
         listener.bind((network["head"].address, 7070))

@@ -68,7 +68,7 @@ def stand_in_for_compose(directory, jobmanager, published):
 def test_only_loopback_is_published_and_nodes_cannot_see_the_journal(services):
     jobmanager = services.pop("jobmanager")
     assert [port["host_ip"] for port in jobmanager["ports"]] == ["127.0.0.1"]
-    assert len(services) == 2
+    assert sorted(services) == ["shim", "taskmanager-1", "taskmanager-2"]
     for service in services.values():
         assert "ports" not in service
         assert service["depends_on"]["jobmanager"]["condition"] == "service_healthy"
@@ -81,8 +81,8 @@ def test_only_loopback_is_published_and_nodes_cannot_see_the_journal(services):
 def test_services_become_healthy_and_run_a_first_job(services, tmp_path):
     with Network(tmp_path, *services, "host") as network, ExitStack() as running:
         containers = {name: Container(network[name], service, tmp_path) for name, service in services.items()}
-        jobmanager, *taskmanagers = containers.values()
-        for group in ([jobmanager], taskmanagers):
+        jobmanager, *others = containers.values()
+        for group in ([jobmanager], others):
             assert not group[0].is_healthy()
             for container in group:
                 running.callback(container.daemon.start().stop)
@@ -114,9 +114,14 @@ def test_services_become_healthy_and_run_a_first_job(services, tmp_path):
         ran = host.run(BIN / "slotyard", "run", "--access", access, "--scratch", "--", "hostname")
         assert ran.stdout.startswith("taskmanager-")
 
+        applied = host.run(
+            BIN / "slotyard", "apply", "-f", ROOT / "examples/nginx/nginx.yaml", "--access", access
+        )
+        assert "created" in applied.stdout and "warning" not in applied.stderr
+
         assert jobmanager.daemon.stop() == 0
         assert not jobmanager.is_healthy()
-        until(lambda: not taskmanagers[0].is_healthy())
+        until(lambda: not any(each.is_healthy() for each in others))
         jobmanager.daemon.start()
         for container in containers.values():
             until(container.is_healthy, 60)

@@ -1,6 +1,7 @@
 """The examples, and `make run`, which shows them to a newcomer."""
 
 import hashlib
+import os
 import re
 import subprocess
 import sys
@@ -49,6 +50,18 @@ def test_make_names_the_python_that_it_needs(tmp_path):
 
     done = run(*make, f"PYTHON={old}", "test", status=2)
     assert f"needs Python 3.11 or newer, and {old} is Python 3.9.2" in done.stderr
+
+
+def test_nginx_walk_through(tmp_path):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+
+    output = run("sh", ROOT / "examples" / "nginx" / "walk_through.sh", PATH=path, TMPDIR=tmp_path).stdout
+
+    assert "nginx runs on lab5 with 0.5 CPUs and 1024000000 bytes" in output
+    of_jobmanager = output.partition("The log of the jobmanager:")[2]
+    for step in ("[mycluster]default", "root.yunikorn", "Accepted", "Starting", "lab5", "pending"):
+        assert step in of_jobmanager
+    assert list(tmp_path.iterdir()) == []
 
 
 def test_retry_failures(tmp_path):

@@ -1,6 +1,7 @@
 """Clusters on one machine: the temporary one, LocalCluster, and `slotyard up`."""
 
 import hashlib
+import json
 import os
 import signal
 import socket
@@ -12,6 +13,8 @@ import pytest
 
 from slotyard import Client, ClusterUnavailable, Command, InvalidRequest, LocalCluster
 from tests.cluster import Cluster
+from tests.pods import as_text, container, pod
+from tests.queues import queue, write_queues
 from tests.support import is_alive, lines_of, until
 
 
@@ -79,14 +82,19 @@ def test_local_cluster_runs_jobs_and_ends_them_when_it_closes(tmp_path, monkeypa
     monkeypatch.setenv("SLOTYARD_OPT_MEMORY", "meant for another cluster")
     with pytest.raises(InvalidRequest, match="slots"):
         LocalCluster(slots=0)
+    with pytest.raises(InvalidRequest, match=r"absent\.yaml"):
+        LocalCluster(0, queues=tmp_path / "absent.yaml")
+    monkeypatch.chdir(tmp_path)
+    write_queues(tmp_path / "queues.yaml", queue("ml"))
 
-    with LocalCluster(taskmanagers=2, slots=3) as cluster, cluster.client() as client:
+    with LocalCluster(taskmanagers=2, slots=3, queues="queues.yaml") as cluster, cluster.client() as client:
+        assert "root.ml" in [each.name for each in client.queues()]
         assert [(node.name, node.slots) for node in client.nodes()] == [("local-1", 3), ("local-2", 3)]
         client.submit(Command("echo $$ >> pids; exec sleep 100", array=range(6), cwd=tmp_path))
         until(lambda: len(lines_of(tmp_path / "pids")) == 6)
 
     assert not any(is_alive(int(pid)) for pid in lines_of(tmp_path / "pids"))
-    assert os.listdir(tmp_path) == ["pids"]
+    assert sorted(os.listdir(tmp_path)) == ["pids", "queues.yaml"]
     cluster.close()
 
 
@@ -114,6 +122,40 @@ def test_up_and_down_keep_jobs_and_leave_no_process(machine, tmp_path):
     finally:
         machine.cli("down")
     assert "no cluster" in machine.cli("down").stderr
+
+
+def test_up_takes_queues_and_keeps_a_shim_whose_pods_return_after_down(machine, tmp_path):
+    (tmp_path / "bad.yaml").write_text(
+        "partitions:\n- nmae: default\n  queues:\n  - name: a\n    parnet: true\n"
+    )
+    refused = machine.cli("up", "--queues", "bad.yaml", status=2).stderr
+    assert "bad.yaml:2: " in refused and "bad.yaml:5: " in refused
+    assert not (tmp_path / "home").exists()
+    write_queues(tmp_path / "queues.yaml", queue("ml"))
+    main = container("echo $$$$ >> pids; exec sleep 100", workingDir=str(tmp_path))
+    up = ("up", "--queues", "queues.yaml", "--cluster-id", "lab")
+    try:
+        machine.cli(*up)
+        assert (
+            machine.cli("apply", "-f", "-", input=as_text(pod("p", main, labels={"queue": "ml"}))).stderr
+            == ""
+        )
+        (pid,) = until(lambda: lines_of(tmp_path / "pids"))
+        assert [(each["partition"], each["queue"]) for each in machine.json("apps")] == [
+            ("[lab]default", "root.ml")
+        ]
+
+        os.kill(json.loads((tmp_path / "home" / "up.json").read_text())["shim"][0], signal.SIGKILL)
+        until(lambda: machine.cli("shim", "--check", status=None).returncode == 3)
+        assert "the shim had stopped" in machine.cli("up").stderr
+        assert is_alive(int(pid))
+
+        machine.cli("down")
+        assert processes_of(machine) == []
+        machine.cli(*up)
+        until(lambda: len(lines_of(tmp_path / "pids")) == 2)
+    finally:
+        machine.cli("down")
 
 
 def test_access_file_of_a_silent_cluster_is_neither_bypassed_nor_replaced(machine, tmp_path, closed_port):

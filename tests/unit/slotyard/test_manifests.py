@@ -177,6 +177,11 @@ def test_user_priority_preemption_and_constraints():
     }
 
 
+def test_naming_a_node_evicts_nobody():
+    assert template(pod("p", nodeName="lab5")).ask.tags["slotyard/allow-preempt-other"] == "false"
+    assert "slotyard/allow-preempt-other" not in template(pod("p")).ask.tags
+
+
 def test_gang():
     found = template(
         pod("p", annotations=gang(3, "500m", "placeholderTimeoutInSeconds=60 gangSchedulingStyle=Hard"))
