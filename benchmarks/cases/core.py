@@ -1,0 +1,98 @@
+"""The core's rate of allocation, and how it holds up with more nodes, a backlog and gRPC in the way."""
+
+from functools import partial
+from typing import Final
+
+from benchmarks.core.turns import take_turns
+from benchmarks.core.workload import APPLICATIONS, ASKS, LEAVES
+from benchmarks.model import AtLeast, AtMost, Benchmark, Figures, Metric
+
+FEW_NODES: Final = 50
+MANY_NODES: Final = 5000
+NODE_ORDERS: Final = ("fair", "binpacking")
+AIM: Final = (AtLeast(10_000),)
+
+AT_ONCE: Final = "all asks at once"
+NO_BACKLOG: Final = "with releases"
+BACKLOG: Final = f"with releases, {ASKS:,} unplaceable"
+BACKLOG_COST: Final = "cost, unplaceable over none"
+OVER_GRPC: Final = "through si.v1"
+GRPC_RATE: Final = "rate, si.v1 over in-process"
+
+
+def rate_name(order: str, nodes: int) -> str:
+    return f"{order}, {nodes:,} nodes"
+
+
+def growth_name(order: str) -> str:
+    return f"{order}, cost at {MANY_NODES:,} over {FEW_NODES}"
+
+
+def measure_nodes(order: str, _contender: str) -> Figures:
+    # Every measuring process imports this module, and a peer's must not pay for Slotyard's imports.
+    from benchmarks.core.in_process import Run, Scenario
+
+    take_turns(few := Run(Scenario(FEW_NODES, order)), many := Run(Scenario(MANY_NODES, order)))
+    return {
+        rate_name(order, FEW_NODES): ASKS / few.seconds,
+        rate_name(order, MANY_NODES): ASKS / many.seconds,
+        growth_name(order): many.seconds / few.seconds,
+    }
+
+
+def measure_at_once(_contender: str) -> Figures:
+    from benchmarks.core.in_process import Run, Scenario
+
+    take_turns(run := Run(Scenario(MANY_NODES, wave=ASKS)))
+    return {AT_ONCE: ASKS / run.seconds}
+
+
+def measure_backlog(_contender: str) -> Figures:
+    from benchmarks.core.in_process import Run, Scenario
+
+    clear, clogged = (Run(Scenario(MANY_NODES, churn=True, backlog=backlog)) for backlog in (False, True))
+    take_turns(clear, clogged)
+    return {
+        NO_BACKLOG: ASKS / clear.seconds,
+        BACKLOG: ASKS / clogged.seconds,
+        BACKLOG_COST: clogged.seconds / clear.seconds,
+    }
+
+
+def measure_grpc(_contender: str) -> Figures:
+    from benchmarks.core.in_process import Run, Scenario
+    from benchmarks.core.over_grpc import connected
+
+    with connected(MANY_NODES) as remote:
+        take_turns(local := Run(Scenario(MANY_NODES)), remote)
+    return {OVER_GRPC: ASKS / remote.seconds, GRPC_RATE: local.seconds / remote.seconds}
+
+
+def node_metrics(order: str) -> list[Metric]:
+    return [
+        *(Metric(rate_name(order, nodes), "allocations/s", AIM) for nodes in (FEW_NODES, MANY_NODES)),
+        Metric(growth_name(order), "x", (AtMost(2),)),
+    ]
+
+
+BENCHMARK: Final = Benchmark(
+    name="core",
+    summary=f"{ASKS:,} asks from {APPLICATIONS:,} applications in {LEAVES} queues",
+    contenders=("slotyard",),
+    measurements=(
+        *(partial(measure_nodes, order) for order in NODE_ORDERS),
+        measure_at_once,
+        measure_backlog,
+        measure_grpc,
+    ),
+    metrics=(
+        *(metric for order in NODE_ORDERS for metric in node_metrics(order)),
+        Metric(AT_ONCE, "allocations/s", AIM),
+        Metric(NO_BACKLOG, "allocations/s"),
+        Metric(BACKLOG, "allocations/s"),
+        Metric(BACKLOG_COST, "x", (AtMost(2),)),
+        Metric(OVER_GRPC, "allocations/s"),
+        Metric(GRPC_RATE, "x", (AtLeast(0.5),)),
+    ),
+    repeated=False,
+)
