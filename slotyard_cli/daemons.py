@@ -21,7 +21,9 @@ from slotyard_cli.flags import AccessFile, Address, Debug, amounts, pairs
 _HEALTH_SECONDS = 5
 
 
-def _flag(name: str, metavar: str, help: str, least: int | None = None, most: int | None = None) -> object:
+def daemon_flag(
+    name: str, metavar: str, help: str, least: int | None = None, most: int | None = None
+) -> object:
     variable = "SLOTYARD_OPT_" + name.removeprefix("--").upper().replace("-", "_")
     return typer.Option(name, metavar=metavar, help=help, envvar=variable, min=least, max=most)
 
@@ -34,32 +36,33 @@ DaemonDebug = Annotated[
 def jobmanager(
     state_dir: Annotated[
         Path | None,
-        _flag("--state-dir", "DIR", "For the journal and the access file. [default: $SLOTYARD_HOME]"),
+        daemon_flag("--state-dir", "DIR", "For the journal and the access file. [default: $SLOTYARD_HOME]"),
     ] = None,
     host: Annotated[
-        str, _flag("--host", "HOST", "The address to listen on. Beyond loopback, TLS is on.")
+        str, daemon_flag("--host", "HOST", "The address to listen on. Beyond loopback, TLS is on.")
     ] = "127.0.0.1",
     port: Annotated[
-        int, _flag("--port", "PORT", "0 picks a free port at the first start, and keeps it.", 0, 65535)
+        int, daemon_flag("--port", "PORT", "0 picks a free port at the first start, and keeps it.", 0, 65535)
     ] = 0,
     advertise: Annotated[
-        str | None, _flag("--advertise", "HOST", "The host to put in the access file.")
+        str | None, daemon_flag("--advertise", "HOST", "The host to put in the access file.")
     ] = None,
     queues: Annotated[
-        Path | None, _flag("--queues", "FILE", "The queues.yaml that describes how teams share the cluster.")
+        Path | None,
+        daemon_flag("--queues", "FILE", "The queues.yaml that describes how teams share the cluster."),
     ] = None,
     cluster_id: Annotated[
-        str, _flag("--cluster-id", "ID", "The name of the cluster that the TaskManagers form.")
+        str, daemon_flag("--cluster-id", "ID", "The name of the cluster that the TaskManagers form.")
     ] = "local",
     heartbeat_timeout: Annotated[
-        str, _flag("--heartbeat-timeout", "TIME", "A node that is silent for this long is lost.")
+        str, daemon_flag("--heartbeat-timeout", "TIME", "A node that is silent for this long is lost.")
     ] = "30s",
     history: Annotated[
-        int, _flag("--history", "N", "How many ended jobs to keep, with their logs.", 1)
+        int, daemon_flag("--history", "N", "How many ended jobs to keep, with their logs.", 1)
     ] = 10_000,
     share_access: Annotated[
         Path | None,
-        _flag("--share-access", "FILE", "Also write the access file here, away from the journal."),
+        daemon_flag("--share-access", "FILE", "Also write the access file here, away from the journal."),
     ] = None,
     debug: DaemonDebug = False,
 ) -> None:
@@ -67,7 +70,7 @@ def jobmanager(
 
     Example: slotyard jobmanager --host 0.0.0.0 --port 7070
     """
-    _import_structlog_alone()
+    import_structlog_alone()
     from jobmanager.main import Settings, serve
     from slotyard.daemon import run_daemon
 
@@ -92,39 +95,46 @@ def jobmanager(
 def taskmanager(
     state_dir: Annotated[
         Path | None,
-        _flag(
+        daemon_flag(
             "--state-dir", "DIR", "For logs and scratch space. [default: $SLOTYARD_HOME/taskmanagers/NAME]"
         ),
     ] = None,
-    name: Annotated[str | None, _flag("--name", "NAME", "The node's name. [default: the host name]")] = None,
+    name: Annotated[
+        str | None, daemon_flag("--name", "NAME", "The node's name. [default: the host name]")
+    ] = None,
     slots: Annotated[
-        str | None, _flag("--slots", "N", "The CPUs to offer. [default: the cores that this process may use]")
+        str | None,
+        daemon_flag("--slots", "N", "The CPUs to offer. [default: the cores that this process may use]"),
     ] = None,
     memory: Annotated[
-        str | None, _flag("--memory", "SIZE", "The memory to offer. [default: all of it]")
+        str | None, daemon_flag("--memory", "SIZE", "The memory to offer. [default: all of it]")
     ] = None,
-    resource: Annotated[list[str] | None, _flag("--resource", "NAME=N", "A named resource to offer.")] = None,
+    resource: Annotated[
+        list[str] | None, daemon_flag("--resource", "NAME=N", "A named resource to offer.")
+    ] = None,
     label: Annotated[
-        list[str] | None, _flag("--label", "LABEL=VALUE", "A label that jobs can --require.")
+        list[str] | None, daemon_flag("--label", "LABEL=VALUE", "A label that jobs can --require.")
     ] = None,
     advertise: Annotated[
         str | None,
-        _flag("--advertise", "HOST", "The host that the node is listed under, and that gangs dial."),
+        daemon_flag("--advertise", "HOST", "The host that the node is listed under, and that gangs dial."),
     ] = None,
     data_port: Annotated[
-        int, _flag("--data-port", "PORT", "The node's own port, on loopback. 0 picks a free one.", 0, 65535)
+        int,
+        daemon_flag("--data-port", "PORT", "The node's own port, on loopback. 0 picks a free one.", 0, 65535),
     ] = 0,
     port_range: Annotated[
-        str, _flag("--port-range", "A-B", "The ports that gangs may be given as MASTER_PORT.")
+        str, daemon_flag("--port-range", "A-B", "The ports that gangs may be given as MASTER_PORT.")
     ] = "20000-29999",
     log_limit: Annotated[
-        str, _flag("--log-limit", "SIZE", "The most output that is kept of one attempt.")
+        str, daemon_flag("--log-limit", "SIZE", "The most output that is kept of one attempt.")
     ] = "1Gi",
     access: Annotated[
-        Path | None, _flag("--access", "FILE", "The access file. It is waited for if it is not there yet.")
+        Path | None,
+        daemon_flag("--access", "FILE", "The access file. It is waited for if it is not there yet."),
     ] = None,
     address: Annotated[
-        str | None, _flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
+        str | None, daemon_flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
     ] = None,
     debug: DaemonDebug = False,
 ) -> None:
@@ -132,7 +142,7 @@ def taskmanager(
 
     Example: slotyard taskmanager --access access.json --label disk=ssd
     """
-    _import_structlog_alone()
+    import_structlog_alone()
     import psutil
 
     from slotyard.daemon import run_daemon
@@ -201,7 +211,7 @@ def health(
     print("healthy")
 
 
-def _import_structlog_alone() -> None:
+def import_structlog_alone() -> None:
     """structlog would load rich, for tracebacks that daemons do not use. That is a fifth of a start."""
     hidden = "rich" not in sys.modules
     if hidden:

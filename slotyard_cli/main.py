@@ -18,7 +18,7 @@ _MODULES: Final = {
     "following": ("wait", "logs", "cancel"),
     "reporting": ("status", "tasks", "why", "jobs", "nodes"),
     "sharing": ("queues", "apps"),
-    "applying": ("apply", "delete"),
+    "applying": ("apply", "delete", "pods"),
     "configuring": ("config",),
     "local": ("up", "down"),
     "daemons": ("jobmanager", "taskmanager", "health"),
@@ -31,6 +31,7 @@ _NOTHING_TO_UNDO: Final = (
     *_MODULES["following"],
     *_MODULES["reporting"],
     *_MODULES["sharing"],
+    "pods",
     "config",
 )
 

@@ -9,21 +9,22 @@ import typer
 
 from slotyard.errors import ClusterUnavailable
 from slotyard.wire.access import Access, find_access, home
-from slotyard_cli.daemons import DaemonDebug, _flag, _import_structlog_alone
+from slotyard_cli.daemons import DaemonDebug, daemon_flag, import_structlog_alone
 
 
 def shim(
     state_dir: Annotated[
-        Path | None, _flag("--state-dir", "DIR", "For its lock file. [default: $SLOTYARD_HOME/shim]")
+        Path | None, daemon_flag("--state-dir", "DIR", "For its lock file. [default: $SLOTYARD_HOME/shim]")
     ] = None,
     cluster_id: Annotated[
-        str | None, _flag("--cluster-id", "ID", "Serve only this cluster. [default: the JobManager's]")
+        str | None, daemon_flag("--cluster-id", "ID", "Serve only this cluster. [default: the JobManager's]")
     ] = None,
     access: Annotated[
-        Path | None, _flag("--access", "FILE", "The access file. It is waited for if it is not there yet.")
+        Path | None,
+        daemon_flag("--access", "FILE", "The access file. It is waited for if it is not there yet."),
     ] = None,
     address: Annotated[
-        str | None, _flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
+        str | None, daemon_flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
     ] = None,
     check: Annotated[
         bool, typer.Option("--check", help="Start nothing, and exit with 0 if a shim is connected.")
@@ -37,7 +38,7 @@ def shim(
     if check:
         _check(find_access(access, address))
         return
-    _import_structlog_alone()
+    import_structlog_alone()
     from shim.main import Settings, serve
     from slotyard.daemon import run_daemon
 
