@@ -12,11 +12,11 @@ from slotyard.resources import Resources
 
 
 class Books:
-    def __init__(self, root: Queue, outlet: Outlet, raw_usage: bool) -> None:
+    def __init__(self, root: Queue, outlet: Outlet, own: bool) -> None:
         self.root = root
         self.outlet = outlet
         self.nodes = NodeIndex()
-        self.waiting = WaitingAsks(root, self.nodes.capacity, raw_usage)
+        self.waiting = WaitingAsks(root, self.nodes.capacity, own)
         self.reservations: dict[Reservation, None] = {}
         self.gained: dict[Pool, None] = {}
         """Pools that have more room than when those who wait on them last looked."""

@@ -35,8 +35,7 @@ class Partition:
         self.cluster = cluster
         self.name = f"[{cluster}]{config.name}"
         self.tree = QueueTree(config.root)
-        # Jobs need not ask for memory, so plain amounts would rank them by little else.
-        self.books = Books(self.tree.root, outlet, raw_usage=not own)
+        self.books = Books(self.tree.root, outlet, own)
         self.applications = Applications(self.name, self.tree, self.books, on_end)
         self.recall = Recall(self.books)
         self._allocator = Allocator(self.books, self.applications.allocated)

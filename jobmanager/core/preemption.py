@@ -69,6 +69,8 @@ class Preemption:
         for lane in lanes:
             if self.work > _WORK:
                 return
+            if lane.emptied:
+                continue
             if lane.key.shape.node:
                 self._clear_node_for(self._books.waiting.front(lane))
             elif any(queue.surplus(name) < 0 for queue in lane.leaf.lineage for name in queue.guaranteed):

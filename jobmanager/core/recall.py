@@ -87,9 +87,7 @@ class Recall:
             reservation = pool.gathering
             if reservation is None or reservation.ask.application is allocation.application:
                 continue
-            need = reservation.holds[pool]
-            helps = any(allocation.granted[name] and pool.coming(name) < need[name] for name in need)
-            if helps and (
+            if _would_help(allocation, pool, reservation) and (
                 idle or (reservation.fillable and self._may_take(reservation.ask, allocation, True))
             ):
                 self._books.recall(allocation)
@@ -103,7 +101,7 @@ class Recall:
             lanes = list(waiting.lanes.values())
         else:
             foremost = dict.fromkeys([*self._foremost, *self._foremost_in.get(owner.queue, ())])
-            lanes = [lane for lane in foremost if lane.wants or lane.stale]
+            lanes = [lane for lane in foremost if not lane.emptied]
         for lane in waiting.ranked([lane for lane in lanes if not lane.key.gang]):
             asks = islice(waiting.asks_in(lane), _ASKS_PER_LANE)
             others = (each for each in asks if each.application is not owner and each.promised < each.pending)
@@ -131,6 +129,8 @@ class Recall:
             return False
         seats = {elsewhere or node: 1}
         pools: list[Pool] = [*accounts, *([] if elsewhere else [node])]
+        if any(_is_spoken_for(pool, ask, allocation) for pool in pools):
+            return False
         missing = [each for pool in pools for each in _missing(pool, need).items()]
         if not any(allocation.granted[name] for name, _ in missing):
             return False
@@ -159,6 +159,20 @@ class Recall:
         ):
             self._books.unreserve(reservation)
             self._books.promise(ask, reservation.nodes)
+
+
+def _is_spoken_for(pool: Pool, ask: Ask, allocation: Allocation) -> bool:
+    """Whether another ask is gathering what the slot holds. Only a guarantee overrides that."""
+    other = pool.gathering
+    if other is None or other.ask is ask or not _would_help(allocation, pool, other):
+        return False
+    leaf = ask.application.queue
+    return not leaf.is_entitled(ask.need, leaf.common_ancestor(other.ask.application.queue))
+
+
+def _would_help(allocation: Allocation, pool: Pool, reservation: Reservation) -> bool:
+    need = reservation.holds[pool]
+    return any(allocation.granted[name] and pool.coming(name) < need[name] for name in need)
 
 
 def _missing(pool: Pool, need: Resources) -> dict[str, int]:

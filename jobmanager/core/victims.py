@@ -130,7 +130,7 @@ class Search:
 
         def by_size(each: Allocation) -> tuple[object, ...]:
             covers = sum(min(1, each.granted[name] / amount) for name, amount in self._need.items())
-            return *self._reluctance(each)[:3], -covers / len(falls_with(each))
+            return *self._reluctance(each)[:3], -covers / each.ask.members
 
         self.work += len(here) + len(anywhere)
         largest = self._take(

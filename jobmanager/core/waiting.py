@@ -40,6 +40,10 @@ class Lane:
     possible: tuple[int, bool] = (-1, False)
     """Whether the nodes of that version could run it."""
 
+    @property
+    def emptied(self) -> bool:
+        return not (self.wants or self.stale)
+
 
 @dataclass(slots=True, eq=False)
 class _Want:
@@ -52,14 +56,18 @@ class _Want:
 
 
 class WaitingAsks:
-    def __init__(self, root: Queue, capacity: Mapping[str, int], raw_usage: bool) -> None:
-        """With `raw_usage`, fair leaves compare plain amounts of whatever they have no guarantee for."""
+    def __init__(self, root: Queue, capacity: Mapping[str, int], own: bool) -> None:
+        """The order is YuniKorn's, but for two things in the JobManager's `own` cluster.
+
+        Fair leaves compare shares and not plain amounts, since some jobs ask for memory and others do not.
+        And a queue below its guarantee precedes one that has none, which it would only have to preempt.
+        """
         self.lanes: dict[LaneKey, Lane] = {}
         self.least_need: dict[str, int] | None = None
         """No open lane needs less than this on a node."""
         self._root = root
         self._capacity = capacity
-        self._raw_usage = raw_usage
+        self._own = own
         self._wants: dict[tuple[Lane, Application, int], _Want] = {}
         self._want_of: dict[Ask, _Want] = {}
         self._fresh: defaultdict[Application, dict[_Want, None]] = defaultdict(dict)
@@ -97,7 +105,7 @@ class WaitingAsks:
             return
         del self._wants[lane, application, want.priority], lane.stale[want]
         lane.wants.discard(want)
-        if not (lane.wants or lane.stale):
+        if lane.emptied:
             del self.lanes[lane.key]
             self._unpark(lane)
             self._close(lane)
@@ -248,7 +256,7 @@ class WaitingAsks:
         application = want.application
         leaf, rank = application.queue, -(application.priority.value or 0)
         place: object = application.serial
-        if leaf.policies.fair and self._raw_usage:
+        if leaf.policies.fair and not self._own:
             used = application.allocated.items()
             place = sorted([amount / (leaf.guaranteed.get(name) or 1) for name, amount in used], reverse=True)
         elif leaf.policies.fair:
@@ -258,9 +266,10 @@ class WaitingAsks:
 
     def _queue_key(self, queue: Queue, parent: Queue) -> Key:
         rank, share = -(queue.priority or 0), max(queue.shares(queue.allocated, self._capacity), default=0)
+        served = self._own and not (queue.guaranteed and share < 1)
         if parent.policies.priority_first:
-            return (rank, share, -queue.backlog, queue.serial)
-        return (share, rank, -queue.backlog, queue.serial)
+            return (rank, served, share, -queue.backlog, queue.serial)
+        return (served, share, rank, -queue.backlog, queue.serial)
 
     def _refile_lineage(self, leaf: Queue) -> None:
         is_open = leaf in self._open_lanes

@@ -32,6 +32,7 @@ from jobmanager.scheduling.home_shim import HomeShim
 from jobmanager.scheduling.records import JobSubmitted, NodeLost, NodeRegistered
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_source import BoundAllocation, OwnAsk, SlotSource, submission_of, terms_of
+from slotyard.labels import HOSTNAME
 
 
 class Dispatcher:
@@ -257,9 +258,8 @@ class Dispatcher:
     def _add_node(self, instance: Instance) -> None:
         self.gateways[instance.name] = Gateway(instance, self.to_flush)
         self.context.slots_by_node[instance.name] = {}
-        self.rm.add_node(
-            self.rm.home, instance.name, instance.registration.capacity, instance.registration.labels
-        )
+        labels = {**instance.registration.labels, HOSTNAME: instance.name}
+        self.rm.add_node(self.rm.home, instance.name, instance.registration.capacity, labels)
 
     def _on_instance(self, instance: Instance) -> None:
         # Only notes the change. Waiting tasks hear of it in the next step.

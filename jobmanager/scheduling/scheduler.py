@@ -135,7 +135,7 @@ class DefaultScheduler:
 
     def advance(self, now: Now) -> None:
         """Fills the slots, gives back those that are not needed, and ends the job when all is done."""
-        self.pool.offer_back(now)
+        self.pool.offer_back(bool(self.vertex.waiting or self.calls), now)
         if self._may_deploy():
             (self.gang.launch if self.gang else self._deployer.fill_slots)(now)
         if self.calls:

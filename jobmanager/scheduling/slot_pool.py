@@ -77,12 +77,13 @@ class SlotPool:
         slot.stalled = False
         self._at_boundary[slot] = None
 
-    def offer_back(self, now: Now) -> None:
-        """Lets the core recall each slot that has passed a task boundary."""
+    def offer_back(self, more_to_come: bool, now: Now) -> None:
+        """Lets the core recall each slot that has passed a task boundary, and is not about to go anyway."""
         while self._at_boundary:
             slot, _ = self._at_boundary.popitem()
             if slot.state is SlotState.ACTIVE and slot.allocation:
-                self.source.at_boundary(slot.allocation, self._runs_calls and not slot.allocation.reused)
+                if more_to_come or slot.executions:
+                    self.source.at_boundary(slot.allocation, self._runs_calls and not slot.allocation.reused)
                 self.refile(slot, now)
 
     def refile(self, slot: Slot, now: Now) -> None:

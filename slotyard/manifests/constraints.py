@@ -2,15 +2,14 @@
 
 from typing import Final
 
+from slotyard.labels import HOSTNAME
 from slotyard.manifests.fields import Fields
 from slotyard.wire.checks import check_name, check_word
 
-REQUIRED_NODE: Final = "yunikorn.apache.org/requiredNode"
 REQUIRE: Final = "slotyard/require/"
 
 _REQUIRED: Final = "requiredDuringSchedulingIgnoredDuringExecution"
 _PREFERRED: Final = "preferredDuringSchedulingIgnoredDuringExecution"
-_NODE_NAMES: Final = ("kubernetes.io/hostname", "metadata.name")
 _TRUE_OF_EVERY_NODE: Final = (("kubernetes.io/os", "linux"), ("beta.kubernetes.io/os", "linux"))
 _USE_LABELS: Final = "remove it, or choose nodes with nodeSelector"
 
@@ -61,6 +60,6 @@ def _require(tags: dict[str, str], source: Fields, key: str, label: str, value: 
     source.findings.check(source.line(key), check_word, "the label", label)
     source.findings.check(source.line(key), check_name, f"the value of {key[:80]}", value)
     if (label, value) not in _TRUE_OF_EVERY_NODE:
-        earlier = tags.setdefault(REQUIRED_NODE if label in _NODE_NAMES else REQUIRE + label, value)
+        earlier = tags.setdefault(REQUIRE + (HOSTNAME if label == "metadata.name" else label), value)
         if earlier != value:
             source.error(key, f'no node has {label[:80]} both "{earlier[:80]}" and "{value[:80]}"')

@@ -7,7 +7,7 @@ from typing import Final
 from slotyard import limits
 from slotyard.errors import InvalidRequest
 from slotyard.manifests import applications
-from slotyard.manifests.constraints import REQUIRED_NODE, read_constraints
+from slotyard.manifests.constraints import read_constraints
 from slotyard.manifests.containers import read_containers
 from slotyard.manifests.fields import Fields, Findings, documents
 from slotyard.manifests.model import PODS, AskSpec, RestartPolicy, Template, Workload
@@ -142,7 +142,7 @@ def _template(pod: Fields, namespace: str, policies: list[RestartPolicy]) -> Tem
     tags = {f"kubernetes.io/label/{name}": labels.text(name) for name in labels.names()}
     tags |= {"kubernetes.io/meta/namespace": namespace, **read_constraints(spec)}
     # The core would clear a required node whatever the queues' guarantees, which is meant for system pods.
-    if spec.choice("preemptionPolicy", ["PreemptLowerPriority", "Never"]) == "Never" or REQUIRED_NODE in tags:
+    if spec.choice("preemptionPolicy", ["PreemptLowerPriority", "Never"]) == "Never":
         tags["slotyard/allow-preempt-other"] = "false"
     if (
         annotations.choice(applications.ALLOW_PREEMPTION, ["true", "false", "True", "False"]).lower()

@@ -173,13 +173,15 @@ def test_user_priority_preemption_and_constraints():
         "slotyard/allow-preempt-other": "false",
         "slotyard/require/disk": "ssd",
         "slotyard/require/zone": "a",
-        PREFIX + "requiredNode": "lab5",
+        "slotyard/require/kubernetes.io/hostname": "lab5",
     }
 
 
-def test_naming_a_node_evicts_nobody():
-    assert template(pod("p", nodeName="lab5")).ask.tags["slotyard/allow-preempt-other"] == "false"
-    assert "slotyard/allow-preempt-other" not in template(pod("p")).ask.tags
+def test_naming_a_node_gives_no_standing_in_preemption():
+    tags = template(pod("p", nodeName="lab5")).ask.tags
+    assert [name for name in tags if not name.startswith("kubernetes")] == [
+        "slotyard/require/kubernetes.io/hostname"
+    ]
 
 
 def test_gang():

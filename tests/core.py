@@ -1,0 +1,136 @@
+"""Drives the core with a clock of its own, and audits its books."""
+
+import json
+from collections import Counter
+
+from jobmanager.config.loading import load
+from jobmanager.core.decisions import Allocated, Cause, Recalled, Revoked
+from jobmanager.core.objects import Shape, Submission, Terms
+from jobmanager.core.placement import Applicant
+from jobmanager.core.rmproxy import RMProxy
+from slotyard.resources import VCORE, Resources
+
+
+def config(*queues, root=None, **partition):
+    """An open root over these queues, which `tests.queues.queue` makes."""
+    top = {"name": "root", "submitacl": "*", "queues": list(queues), **(root or {})}
+    loaded = load(json.dumps({"partitions": [{"name": "default", "queues": [top], **partition}]}))
+    assert loaded.config, loaded.problems
+    return loaded.config
+
+
+def cpus(count, **named):
+    return Resources({VCORE: round(count * 1000), **named})
+
+
+def terms(count=1, require=(), node="", resources=None, **others):
+    return Terms(Shape(cpus(count, **(resources or {})), frozenset(require), node), **others)
+
+
+def held(ask):
+    return list(ask.allocations.values())
+
+
+class Core:
+    def __init__(self, queues=None, **nodes):
+        self.rm = RMProxy(config=queues)
+        self.partition = self.rm.home
+        self.now = 0.0
+        self.decisions = []
+        self._applications = 0
+        for name, count in nodes.items():
+            self.add_node(name, cpus(count))
+
+    def add_node(self, name, capacity, labels=None):
+        node = self.rm.add_node(self.partition, name, capacity, labels or {})
+        self.rm.set_schedulable(node, True)
+        return node
+
+    def queue(self, path):
+        return self.partition.tree.by_path[path]
+
+    def add(self, queue="", user="ann", groups=(), job=True, tags=None, **gang):
+        self._applications += 1
+        number = self._applications
+        applicant = Applicant(user, tuple(groups), queue, tags or {})
+        submission = Submission(
+            f"job-{number}" if job else f"app-{number}", applicant, 0, job and number, **gang
+        )
+        return self.rm.add_application(self.partition, submission)
+
+    def ask(self, count=1, wanted=None, **application):
+        """A new application's one ask."""
+        added = self.add(**application)
+        assert not added.ended, added.message
+        return self.rm.ask(added, "main", wanted or terms(), count)
+
+    def schedule(self):
+        decisions = self.rm.schedule()
+        self.decisions += decisions
+        return decisions
+
+    def wait(self, seconds=0.0):
+        """Lets time pass, and returns what is then decided."""
+        self.now += seconds
+        self.rm.advance(self.now)
+        decisions = self.schedule()
+        self.rm.review()
+        return decisions + self.schedule()
+
+    def comply(self, decisions):
+        """Releases what was recalled or revoked, and returns what was preempted."""
+        taken = [each for each in decisions if isinstance(each, Recalled | Revoked)]
+        for each in taken:
+            replaced = isinstance(each, Revoked) and each.cause is Cause.PLACEHOLDER_REPLACED
+            self.rm.release(each.allocation, replaced)
+        self.schedule()
+        return [
+            each.allocation for each in taken if isinstance(each, Revoked) and each.cause is Cause.PREEMPTED
+        ]
+
+    def why(self, ask):
+        return self.rm.why_waiting(ask.application)
+
+    def granted(self):
+        return [each for made in self.decisions if isinstance(made, Allocated) for each in made.allocations]
+
+
+def total(parts):
+    summed = Counter()
+    for amounts in parts:
+        summed.update(dict(amounts))
+    return {name: amount for name, amount in summed.items() if amount}
+
+
+def audit(partition):
+    """Every total equals the sum of its parts, counted afresh."""
+    books, applications = partition.books, list(partition.applications.by_id.values())
+    allocations = [each for application in applications for each in application.allocations.values()]
+    queues = list(partition.tree.root.subtree())
+    accounts = [account for queue in queues for account in (queue, *queue.sub_accounts.values())]
+    for pool in (*books.nodes.by_id.values(), *accounts):
+        its = [each for each in allocations if pool in each.pools]
+        assert set(pool.allocations) == set(its)
+        assert pool.allocated == total(each.granted for each in its)
+        assert pool.releasing == total(each.granted for each in its if each.releasing)
+        holders = [each for each in books.reservations if pool in each.holds]
+        assert set(holders) == {*pool.promises, *filter(None, [pool.gathering])}
+        assert pool.promised == total(each.holds[pool] for each in holders if each.promise)
+    for account in accounts:
+        members = [each for each in applications if account in each.accounts]
+        assert (account.members, account.seats) == (len(members), sum(each.seated for each in members))
+    for application in applications:
+        asks = application.asks.values()
+        assert application.allocated == total(each.granted for each in application.allocations.values())
+        assert application.pending == total(ask.terms.shape.resources * ask.pending for ask in asks)
+        assert application.priority.value == max((a.terms.priority for a in asks if a.pending), default=None)
+        assert application.seated or not application.allocations
+        assert all((ask in books.waiting) == bool(ask.pending and not ask.held_back) for ask in asks)
+    for queue in queues:
+        assert queue.pending == total(each.pending for each in applications if queue in each.queue.lineage)
+        below = [each.priority for each in queue.children.values()]
+        below += [each.priority.value for each in applications if each.queue is queue]
+        highest = max((each for each in below if each is not None), default=None)
+        assert queue.priority == (None if highest is None else queue.shown_priority(highest))
+    assert all(each.ask.pending for each in books.reservations)
+    assert books.nodes.capacity == total(node.capacity for node in books.nodes.by_id.values())
