@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import ItemsView, Iterator, Mapping
-from typing import Final
+from collections.abc import Mapping
+from typing import Final, NoReturn
 
 from slotyard.sizes import format_size
 
@@ -13,65 +13,52 @@ MEMORY: Final = "memory"
 """Bytes."""
 
 
-class Resources(Mapping[str, int]):
-    """An immutable vector of integers by resource name. A missing name is zero."""
+class Resources(dict[str, int]):
+    """A vector of integers by resource name, which is never changed. A missing name is zero.
 
-    __slots__ = ("_amounts", "_hash")
+    It is a dict because the scheduler's inner loops cannot afford a mapping written in Python.
+    """
+
+    __slots__ = ("_hash",)
 
     def __init__(self, amounts: Mapping[str, int] | None = None) -> None:
-        self._amounts = {name: amount for name, amount in (amounts or {}).items() if amount}
+        if amounts:
+            nonzero = (
+                amounts if all(amounts.values()) else {name: each for name, each in amounts.items() if each}
+            )
+            dict.__init__(self, nonzero)
         self._hash = 0
 
-    def __getitem__(self, name: str) -> int:
-        return self._amounts.get(name, 0)
+    def __missing__(self, name: str) -> int:
+        return 0
 
-    def __contains__(self, name: object) -> bool:
-        return name in self._amounts
+    def __setitem__(self, name: str, amount: int) -> NoReturn:
+        raise TypeError("Resources cannot be changed")
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._amounts)
+    def __reduce__(self) -> tuple[object, ...]:
+        return Resources, (dict(self),)
 
-    def __len__(self) -> int:
-        return len(self._amounts)
-
-    def items(self) -> ItemsView[str, int]:
-        # The inherited view goes through __getitem__, which the scheduler's inner loops cannot afford.
-        return self._amounts.items()
-
-    def __hash__(self) -> int:
-        self._hash = self._hash or hash(frozenset(self._amounts.items()))
+    def __hash__(self) -> int:  # type: ignore[override]
+        self._hash = self._hash or hash(frozenset(self.items()))
         return self._hash
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Resources) and self._amounts == other._amounts
-
     def __repr__(self) -> str:
-        return f"Resources({self._amounts})"
+        return f"Resources({dict(self)})"
 
     def __str__(self) -> str:
-        return ", ".join(describe(name, amount) for name, amount in self._amounts.items()) or "nothing"
+        return ", ".join(describe(name, amount) for name, amount in self.items()) or "nothing"
 
     def __add__(self, other: Resources) -> Resources:
-        return self._plus(other, 1)
+        return Resources({name: self[name] + other[name] for name in self | other})
 
     def __sub__(self, other: Resources) -> Resources:
-        return self._plus(other, -1)
+        return Resources({name: self[name] - other[name] for name in self | other})
 
     def __mul__(self, factor: int) -> Resources:
-        return Resources({name: amount * factor for name, amount in self._amounts.items()})
-
-    def _plus(self, other: Resources, sign: int) -> Resources:
-        total = dict(self._amounts)
-        for name, amount in other._amounts.items():
-            total[name] = total.get(name, 0) + sign * amount
-        return Resources(total)
+        return Resources({name: amount * factor for name, amount in self.items()})
 
     def fits_in(self, room: Resources) -> bool:
-        return all(amount <= room[name] for name, amount in self._amounts.items())
-
-    def share_of(self, total: Resources) -> float:
-        """The dominant share: the largest fraction of any one resource."""
-        return max((amount / total[name] for name, amount in self._amounts.items() if total[name]), default=0)
+        return all(amount <= room[name] for name, amount in self.items())
 
 
 def describe(name: str, amount: int) -> str:

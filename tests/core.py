@@ -125,7 +125,7 @@ def audit(partition):
         assert application.pending == total(ask.terms.shape.resources * ask.pending for ask in asks)
         assert application.priority.value == max((a.terms.priority for a in asks if a.pending), default=None)
         assert application.seated or not application.allocations
-        assert all((ask in books.waiting) == bool(ask.pending and not ask.held_back) for ask in asks)
+        assert all(ask.in_line == bool(ask.pending and not ask.held_back) for ask in asks)
     for queue in queues:
         assert queue.pending == total(each.pending for each in applications if queue in each.queue.lineage)
         below = [each.priority for each in queue.children.values()]

@@ -94,13 +94,13 @@ class Allocator:
 
     def _nothing_fits(self) -> bool:
         least = Resources(self._books.waiting.least_need)
-        return bool(least) and next(self._books.nodes.with_room(Shape(least)), None) is None
+        return bool(least) and self._books.nodes.best(Shape(least)) is None
 
     def _nodes_for(self, ask: Ask, holder: Reservation | None) -> list[Node]:
         """A node for each allocation of one grant, or none at all."""
         shape, members = ask.terms.shape, ask.members
         if members == 1 and holder is None:
-            return list(islice(self._books.nodes.with_room(shape), 1))
+            return [node] if (node := self._books.nodes.best(shape)) else []
         need = shape.resources
         nodes = [node for node in (holder.nodes if holder else ()) if node.lacks(need, holder) is None]
         nodes += islice(self._books.nodes.with_room(shape), members)

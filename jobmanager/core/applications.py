@@ -144,12 +144,9 @@ class Applications:
         if not (allocation.ask.terms.placeholder and application.allocations):
             self._settle(application)
 
-    def match_placeholders(self) -> bool:
-        """Says whether there were any to look at."""
-        any_due = bool(self._to_match)
+    def match_placeholders(self) -> None:
         while self._to_match:
             self._to_match.popitem()[0].match()
-        return any_due
 
     def fire_timers(self) -> None:
         while due := self._lifecycle.next_due():

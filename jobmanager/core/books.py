@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from jobmanager.core.containers import add_to
 from jobmanager.core.decisions import Cause, Outlet, Revoked
 from jobmanager.core.nodes import NodeIndex
 from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Reservation
@@ -30,12 +31,11 @@ class Books:
         pending = 0 if ask.terms.gang and held else max(0, ask.count - held)
         if pending != ask.pending:
             self._set_pending(ask, pending)
-        if pending and not ask.held_back:
-            if ask not in self.waiting:
-                self.waiting.add(ask)
-        elif ask in self.waiting:
-            self.waiting.remove(ask)
         usable = 0 if ask.held_back else pending
+        if usable and not ask.in_line:
+            self.waiting.add(ask)
+        elif ask.in_line and not usable:
+            self.waiting.remove(ask)
         while ask.promises and ask.promised > usable:
             self.unreserve(next(reversed(ask.promises)))
         if ask.gathering and ask.promised >= usable:
@@ -55,7 +55,8 @@ class Books:
         for account in application.accounts:
             account.allocations[allocation] = None
         self._add_usage(allocation, resources, 1)
-        self.seat(application, True)
+        if not application.seated:
+            self.seat(application, True)
         return allocation
 
     def discharge(self, allocation: Allocation) -> None:
@@ -85,8 +86,8 @@ class Books:
         self.recalled.pop(allocation, None)
         if releasing != allocation.releasing:
             allocation.releasing = releasing
-            for total in (allocation.application.releasing, *(pool.releasing for pool in allocation.pools)):
-                total.add(allocation.granted, 1 if releasing else -1)
+            totals = [allocation.application.releasing, *[pool.releasing for pool in allocation.pools]]
+            add_to(totals, allocation.granted, 1 if releasing else -1)
 
     def recall(self, allocation: Allocation) -> None:
         self.set_releasing(allocation, True)
@@ -105,14 +106,14 @@ class Books:
             if account.max_seats and not seated:
                 self.gained[account] = None
         for ask in application.asks.values():
-            if ask in self.waiting:
+            if ask.in_line:
                 self.waiting.remove(ask)
                 self.waiting.add(ask)
 
     def close_accounts(self, application: Application) -> None:
         """Takes all that an application holds and waits for out of its accounts, before they change."""
         for ask in application.asks.values():
-            if ask in self.waiting:
+            if ask.in_line:
                 self.waiting.remove(ask)
             if ask.pending:
                 self._change_priority(application, ask.terms.priority, None)
@@ -190,10 +191,10 @@ class Books:
 
     def _add_usage(self, allocation: Allocation, amounts: Resources, sign: int) -> None:
         application, node = allocation.ask.application, allocation.node
-        application.allocated.add(amounts, sign)
-        node.allocated.add(amounts, sign)
+        totals = [application.allocated, node.allocated]
         for account in application.accounts:
-            account.allocated.add(amounts, sign)
+            totals.append(account.allocated)
+        add_to(totals, amounts, sign)
         self.nodes.refile(node)
         self.waiting.reorder_leaf(application.queue)
         if application.queue.policies.fair:
@@ -207,23 +208,24 @@ class Books:
         elif not pending:
             self._change_priority(application, ask.terms.priority, None)
         ask.pending = pending
-        application.pending.add(resources, change)
-        backlog = change * sum([amount for _, amount in resources.items()])
+        totals = [application.pending]
         for queue in application.queue.lineage:
-            queue.pending.add(resources, change)
-            queue.backlog += backlog
+            totals.append(queue.pending)
+        add_to(totals, resources, change)
         self.waiting.reorder_leaf(application.queue)
 
     def _change_priority(self, application: Application, old: int | None, new: int | None) -> None:
         before = application.priority.value
         application.priority.replace(old, new)
         old, new = before, application.priority.value
-        if old != new:
-            self.waiting.reorder(application)
+        if old == new:
+            return
+        self.waiting.reorder(application)
         for queue in application.queue.lineage:
-            if old == new:
-                return
+            highest = queue.below.value
             queue.below.replace(old, new)
+            if highest == queue.below.value:
+                return
             highest = queue.below.value
             old, new = queue.priority, None if highest is None else queue.shown_priority(highest)
             queue.priority = new

@@ -1,8 +1,8 @@
 """The containers that keep the core's costs independent of how much is waiting."""
 
 from bisect import bisect_left, insort
-from collections.abc import Callable, Iterator, Mapping
-from heapq import heapify, heappop, heappush
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from heapq import heapify, heappop, heappush, heapreplace
 from itertools import count
 from typing import Generic, TypeVar
 
@@ -21,11 +21,17 @@ class Tally(dict[str, int]):
         return 0
 
     def add(self, amounts: Mapping[str, int], times: int = 1) -> None:
-        for name, amount in amounts.items():
-            if total := self.get(name, 0) + amount * times:
-                self[name] = total
+        add_to((self,), amounts, times)
+
+
+def add_to(tallies: Sequence[Tally], amounts: Mapping[str, int], times: int) -> None:
+    for name, amount in amounts.items():
+        change = amount * times
+        for tally in tallies:
+            if total := tally.get(name, 0) + change:
+                tally[name] = total
             else:
-                self.pop(name, None)
+                tally.pop(name, None)
 
 
 class Highest:
@@ -65,16 +71,28 @@ class Line(Generic[_T]):
         return len(self._entries)
 
     def put(self, item: _T, key: Key) -> None:
-        old = self._entries.get(item)
-        if old is None or old[0] != key:
-            self._entries[item] = entry = (key, next(_tie_breakers), item)
-            heappush(self._heap, entry)
-            if old is not None:
-                self._tidy()
+        heap, entries = self._heap, self._entries
+        old = entries.get(item)
+        if old is not None and old[0] == key:
+            return
+        entries[item] = entry = (key, next(_tie_breakers), item)
+        if old is None:
+            heappush(heap, entry)
+            return
+        if heap[0] is old:
+            heapreplace(heap, entry)
+        else:
+            heappush(heap, entry)
+        if len(heap) != len(entries):
+            self._tidy()
 
     def discard(self, item: _T) -> None:
-        if self._entries.pop(item, None) is not None:
-            self._tidy()
+        old = self._entries.pop(item, None)
+        if old is not None:
+            if self._heap[0] is old:
+                heappop(self._heap)
+            if len(self._heap) != len(self._entries):
+                self._tidy()
 
     def first(self) -> _T:
         return self._heap[0][2]

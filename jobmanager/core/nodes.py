@@ -79,8 +79,13 @@ class NodeIndex:
         self._unfile(node)
         if not node.schedulable:
             return
-        room = {name: node.room(name) for name in node.limit}
-        self._entries[node] = entry = (self._score(node), node.id, room, node)
+        room = dict(node.limit)
+        for name, amount in node.allocated.items():
+            room[name] = room.get(name, 0) - amount
+        score = self._score(node.capacity, room)
+        if node.promises or node.gathering:
+            room = {name: node.room(name) for name in room}
+        self._entries[node] = entry = (score, node.id, room, node)
         key, ends = entry[:2], self._ends
         if not ends:
             self._blocks.append(_Block([]))
@@ -115,6 +120,17 @@ class NodeIndex:
                 if not (block.misses and shape in block.misses):
                     yield from self._search(block, shape)
 
+    def best(self, shape: Shape) -> Node | None:
+        """The first of `with_room`, found without a search when it is the first of all."""
+        if self._blocks and not (shape.node or shape.constraints):
+            _, _, room, node = self._blocks[0].entries[0]
+            for name, amount in shape.resources.items():
+                if room.get(name, 0) < amount:
+                    break
+            else:
+                return node
+        return next(self.with_room(shape), None)
+
     def able(self, shape: Shape) -> Iterator[Node]:
         """The nodes, schedulable or not, that could run the shape if they were empty."""
         if shape.node:
@@ -146,11 +162,11 @@ class NodeIndex:
             if len(block.misses) < _MISSES:
                 block.misses.add(shape)
 
-    def _score(self, node: Node) -> float:
+    def _score(self, capacities: Resources, free: Mapping[str, int]) -> float:
         used = total = 0.0
         for name, weight in self._weights.items():
-            if capacity := node.capacity[name]:
-                used += weight * (1 - node.free(name) / capacity)
+            if capacity := capacities.get(name):
+                used += weight * (1 - free[name] / capacity)
                 total += weight
         return (-used if self.bin_packing else used) / total if total else 0
 

@@ -113,6 +113,8 @@ class Ask:
     since: float = 0
     """When it began to wait."""
     allocations: dict[AllocationId, Allocation] = field(default_factory=dict)
+    in_line: bool = False
+    """It is among the waiting asks."""
     replacing: int = 0
     """Allocations that it gets as soon as their placeholders have been stopped."""
     held_back: bool = False

@@ -52,8 +52,11 @@ class Pool:
 
     def lacks(self, need: Resources, holder: Reservation | None = None) -> str | None:
         """The first resource that there is too little room for."""
+        limit, allocated, reserved = self.limit, self.allocated, self.promises or self.gathering
         for name, amount in need.items():
-            if self.room(name, holder) < amount:
+            if reserved and self.room(name, holder) < amount:
+                return name
+            if limit.get(name, self.UNNAMED) - allocated.get(name, 0) < amount:
                 return name
         return None
 

@@ -16,7 +16,6 @@ _HIGHEST: Final = 2**31 - 1
 
 class Queue(Account):
     __slots__ = (
-        "backlog",
         "bases",
         "below",
         "children",
@@ -45,8 +44,6 @@ class Queue(Account):
         """Those of the users and groups that have a limit here and an application below."""
         self.dynamic = self.draining = False
         self.pending = Tally()
-        self.backlog = 0
-        """The sum of `pending`. It is higher whenever every part of `pending` is."""
         self.below = Highest()
         """The priorities of its waiting applications or children."""
         self.priority: int | None = None
@@ -93,6 +90,15 @@ class Queue(Account):
             amount / base if (base := bases[name] if name in bases else capacity.get(name)) else 1
             for name, amount in used.items()
         ]
+
+    def share(self, used: Mapping[str, int], capacity: Mapping[str, int]) -> float:
+        """The largest of `shares`."""
+        bases, largest = self.bases, 0.0
+        for name, amount in used.items():
+            base = bases[name] if name in bases else capacity.get(name)
+            if (share := amount / base if base else 1) > largest:
+                largest = share
+        return largest
 
     def shown_priority(self, priority: int) -> int:
         """What a priority from below counts as among this queue's siblings."""

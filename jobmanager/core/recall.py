@@ -73,8 +73,9 @@ class Recall:
 
     def _consider(self, allocation: Allocation, idle: bool) -> bool:
         books, owner = self._books, allocation.application
-        # Most often, nobody but its own job is waiting.
-        if books.root.pending == owner.pending or allocation.ask.terms.gang:
+        terms = allocation.ask.terms
+        # Most often, nobody but its own job is waiting. What is tied to a node would only evict its way back.
+        if books.root.pending == owner.pending or terms.gang or terms.shape.node:
             return False
         if not (self._fill_gathering(allocation, idle) or self._find_claimant(allocation, idle)):
             return False
@@ -124,7 +125,7 @@ class Recall:
         accounts = tuple(each for each in ask.application.accounts if each.limit and _missing(each, need))
         if not all(account in allocation.application.accounts for account in accounts):
             return False
-        elsewhere = next(books.nodes.with_room(ask.terms.shape), None) if accounts else None
+        elsewhere = books.nodes.best(ask.terms.shape) if accounts else None
         if elsewhere is None and not (node.schedulable and node.could_run(ask.terms.shape)):
             return False
         seats = {elsewhere or node: 1}

@@ -76,4 +76,4 @@ def _share(queue: Queue, capacity: Mapping[str, int], *parts: tuple[Mapping[str,
     total = Tally()
     for amounts, times in parts:
         total.add(amounts, times)
-    return max(queue.shares(total, capacity), default=0)
+    return queue.share(total, capacity)

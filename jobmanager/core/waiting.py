@@ -79,9 +79,6 @@ class WaitingAsks:
         self._parked_on_accounts: dict[Account, Thresholds[Lane]] = {}
         self._parked_on_nodes: dict[str, dict[frozenset[tuple[str, str]], Thresholds[Lane]]] = {}
 
-    def __contains__(self, ask: Ask) -> bool:
-        return ask in self._want_of
-
     def add(self, ask: Ask) -> None:
         application, terms = ask.application, ask.terms
         key = LaneKey(application.accounts, terms.shape, terms.gang, terms.one_per_node, application.seated)
@@ -95,11 +92,13 @@ class WaitingAsks:
             self._outdate(want)
         want.asks[ask] = None
         self._want_of[ask] = want
+        ask.in_line = True
 
     def remove(self, ask: Ask) -> None:
         want = self._want_of.pop(ask)
         lane, application = want.lane, want.application
         del want.asks[ask]
+        ask.in_line = False
         self._outdate(want)
         if want.asks:
             return
@@ -138,9 +137,9 @@ class WaitingAsks:
         while self._moved_leaves:
             self._refile_lineage(self._moved_leaves.popitem()[0])
         queue = self._root
-        while children := self._open_children.get(queue):
+        while (children := self._open_children.get(queue)) is not None:
             queue = children.first()
-        if lanes := self._open_lanes.get(queue):
+        if (lanes := self._open_lanes.get(queue)) is not None:
             return lanes.first()
         self.least_need = None
         return None
@@ -202,9 +201,6 @@ class WaitingAsks:
             self._unpark(lane)
             self._open(lane)
 
-    def lane_of(self, ask: Ask) -> Lane:
-        return self._want_of[ask].lane
-
     def _open(self, lane: Lane) -> None:
         self._moved_lanes[lane] = None
         need, least = lane.key.shape.resources, self.least_need
@@ -265,25 +261,27 @@ class WaitingAsks:
         return (rank, place, *within) if leaf.policies.priority_first else (place, rank, *within)
 
     def _queue_key(self, queue: Queue, parent: Queue) -> Key:
-        rank, share = -(queue.priority or 0), max(queue.shares(queue.allocated, self._capacity), default=0)
+        rank, share = -(queue.priority or 0), queue.share(queue.allocated, self._capacity)
         served = self._own and not (queue.guaranteed and share < 1)
+        # The sum is higher whenever every part of what is pending is.
+        backlog = -sum(queue.pending.values())
         if parent.policies.priority_first:
-            return (rank, served, share, -queue.backlog, queue.serial)
-        return (served, share, rank, -queue.backlog, queue.serial)
+            return (rank, served, share, backlog, queue.serial)
+        return (served, share, rank, backlog, queue.serial)
 
-    def _refile_lineage(self, leaf: Queue) -> None:
-        is_open = leaf in self._open_lanes
-        for queue, parent in _steps(leaf):
-            line = self._open_children.get(parent)
+    def _refile_lineage(self, queue: Queue) -> None:
+        is_open, lines = queue in self._open_lanes, self._open_children
+        while (parent := queue.parent) is not None:
+            line = lines.get(parent)
             if is_open:
                 if line is None:
-                    line = self._open_children[parent] = Line()
+                    line = lines[parent] = Line()
                 line.put(queue, self._queue_key(queue, parent))
             elif line is not None:
                 line.discard(queue)
-                if not line:
-                    del self._open_children[parent]
-            is_open = bool(line)
+                if not (is_open := bool(line)):
+                    del lines[parent]
+            queue = parent
 
 
 def _steps(leaf: Queue) -> Iterator[tuple[Queue, Queue]]:
