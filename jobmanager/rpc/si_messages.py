@@ -2,49 +2,111 @@
 
 import re
 from collections.abc import Mapping
-from typing import Final
+from functools import lru_cache
+from typing import Final, TypeAlias
 
 from jobmanager.core.config import DEFAULT_PARTITION
 from jobmanager.core.decisions import Cause
+from jobmanager.core.names import printable, quoted
 from jobmanager.core.objects import Allocation, ApplicationId, Shape, Submission, Terms
+from jobmanager.core.partition import Partition
 from jobmanager.core.placement import Applicant
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.rpc.specs import check_identity
+from slotyard import limits
 from slotyard.errors import InvalidRequest
 from slotyard.resources import Resources
 from slotyard.wire.checks import check_name
 from slotyard.wire.v1 import si_pb2 as pb
+
+Termination: TypeAlias = "pb.TerminationType.ValueType"
 
 TERMINATIONS: Final = {
     Cause.PREEMPTED: pb.PREEMPTED_BY_SCHEDULER,
     Cause.TIMEOUT: pb.TIMEOUT,
     Cause.PLACEHOLDER_REPLACED: pb.PLACEHOLDER_REPLACED,
 }
+ALLOCATIONS_PER_ASK: Final = 100_000
+TEXT_LENGTH: Final = 512
+"""More than a name may have, because shims join several of Kubernetes' names into one key."""
+RESOURCE_TYPES: Final = 256
+TAG_CHARACTERS: Final = limits.MIB
+
 _PLACEHOLDER_SECONDS: Final = 900
 _REQUIRE: Final = "slotyard/require/"
+_CACHED_BYTES: Final = 512
 
 
-def partition_name(rm_id: str, name: str) -> str:
-    return name if name.startswith("[") else f"[{rm_id}]{name.lower() or DEFAULT_PARTITION}"
+def clipped(text: str) -> str:
+    """For a rejection, which must fit in a response and must not seem to be about a legal id."""
+    return text[: TEXT_LENGTH + 1]
+
+
+def check_text(what: str, text: str) -> None:
+    if len(text) > TEXT_LENGTH:
+        raise InvalidRequest(f"{what} has {len(text):,} characters, and the limit is {TEXT_LENGTH}")
+    if not text.isprintable():
+        raise InvalidRequest(f"{what} holds a character that cannot be printed: {quoted(text)}")
+
+
+def check_id(what: str, text: str) -> None:
+    if not text:
+        raise InvalidRequest(f"{what} is empty")
+    check_text(what, text)
+
+
+def find_partition(rm: RMProxy, rm_id: str, name: str) -> Partition | None:
+    """Another cluster's are out of reach."""
+    full_name = name if name.startswith("[") else f"[{rm_id}]{name.lower() or DEFAULT_PARTITION}"
+    partition = rm.partitions.get(full_name)
+    return partition if partition and partition.cluster == rm_id else None
+
+
+def partition_named(rm: RMProxy, rm_id: str, name: str) -> Partition:
+    if partition := find_partition(rm, rm_id, name):
+        return partition
+    names = ", ".join(each.config.name for each in rm.partitions.values() if each.cluster == rm_id)
+    raise InvalidRequest(f"cluster {rm_id} has no partition {quoted(name)}; it has {printable(names)}")
+
+
+def tags_from(what: str, tags: Mapping[str, str]) -> dict[str, str]:
+    copy = dict(tags)
+    if (size := sum(len(name) + len(value) for name, value in copy.items())) > TAG_CHARACTERS:
+        raise InvalidRequest(f"the {what} have {size:,} characters, and the limit is {TAG_CHARACTERS:,}")
+    return copy
 
 
 def resources_from(message: pb.Resource) -> Resources:
+    # Most asks repeat a few shapes, and walking a map of messages costs several times what this does.
+    data = message.SerializeToString()
+    return _decode_resources(data) if len(data) <= _CACHED_BYTES else _read_resources(message)
+
+
+@lru_cache(maxsize=4096)
+def _decode_resources(data: bytes) -> Resources:
+    return _read_resources(pb.Resource.FromString(data))
+
+
+def _read_resources(message: pb.Resource) -> Resources:
     quantities = message.resources
+    if len(quantities) > RESOURCE_TYPES:
+        raise InvalidRequest(f"{len(quantities):,} resources are named, and the limit is {RESOURCE_TYPES}")
     amounts = {name: quantities[name].value for name in sorted(quantities)}
-    if "" in amounts or min(amounts.values(), default=0) < 0:
-        raise InvalidRequest("a resource has no name, or a negative amount")
+    for name, amount in amounts.items():
+        check_id("a resource's name", name)
+        if amount < 0:
+            raise InvalidRequest(f"the amount of {name} is negative")
     return Resources(amounts)
 
 
 def submission_from(message: pb.AddApplicationRequest, own_cluster: bool, at: float) -> Submission:
-    for what, text in (("applicationID", message.applicationID), ("ugi.user", message.ugi.user)):
-        if not text:
-            raise InvalidRequest(f"{what} is empty")
-    check_name("applicationID", message.applicationID)
+    check_id("applicationID", message.applicationID)
+    check_id("ugi.user", message.ugi.user)
     check_name("queueName", message.queueName)
     check_identity(message.ugi.user, message.ugi.groups)
     if own_cluster and re.fullmatch(r"job-\d+", message.applicationID):
         raise InvalidRequest(f"the id {message.applicationID} has the form that is kept for jobs")
-    tags = dict(message.tags)
+    tags = tags_from("tags", message.tags)
     timeout = max(0, message.executionTimeoutMilliSeconds) / 1000 or _PLACEHOLDER_SECONDS
     created = tags.get("yunikorn.apache.org/creationTime", "")
     age = max(0, at - int(created)) if created.isdecimal() and len(created) < 19 else 0
@@ -59,23 +121,29 @@ def submission_from(message: pb.AddApplicationRequest, own_cluster: bool, at: fl
 
 
 def terms_from(
-    message: pb.AllocationAsk | pb.Allocation, resources: Resources, tags: Mapping[str, str]
+    message: pb.AllocationAsk | pb.Allocation, resource: pb.Resource, tag_map: Mapping[str, str]
 ) -> Terms:
+    resources = resources_from(resource)
     if not resources:
-        raise InvalidRequest("it is for no resources at all")
+        raise InvalidRequest("it is for no resources at all; give one of them an amount above 0")
     priority, group = message.priority.priorityValue, message.taskGroupName
-    placeholder = bool(group) and message.placeholder
-    if not tags:
-        return Terms(Shape(resources), priority, task_group=group, placeholder=placeholder)
+    if not (tag_map or group):
+        return Terms(Shape(resources), priority)
+    tags = tags_from("tags", tag_map)
     labels = frozenset((tag.removeprefix(_REQUIRE), tags[tag]) for tag in tags if tag.startswith(_REQUIRE))
+    node = tags.get("yunikorn.apache.org/requiredNode", "")
+    check_text("taskGroupName", group)
+    check_text("the required node", node)
+    for label, value in labels:
+        check_text("a required label", f"{label}={value}")
     return Terms(
-        Shape(resources, labels, tags.get("yunikorn.apache.org/requiredNode", "")),
+        Shape(resources, labels, node),
         priority,
         preempts=tags.get("slotyard/allow-preempt-other") != "false",
         preemptible=tags.get("slotyard/allow-preempt-self") != "false",
         originator=tags.get("slotyard/originator") == "true",
         task_group=group,
-        placeholder=placeholder,
+        placeholder=bool(group) and message.placeholder,
     )
 
 
@@ -94,16 +162,3 @@ def add_allocation(response: pb.AllocationResponse, allocation: Allocation, uuid
     quantities = message.resourcePerAlloc.resources
     for name, amount in allocation.granted.items():
         quantities[name].value = amount
-
-
-def release_of(
-    allocation: Allocation, uuid: str, termination: pb.TerminationType.ValueType, message: str
-) -> pb.AllocationRelease:
-    return pb.AllocationRelease(
-        partitionName=allocation.application.partition,
-        applicationID=allocation.application.id,
-        UUID=uuid,
-        terminationType=termination,
-        message=message,
-        allocationKey=allocation.ask.key,
-    )

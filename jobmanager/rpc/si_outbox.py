@@ -2,55 +2,70 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Final, Generic, TypeVar
 
 _Response = TypeVar("_Response")
 
-_ITEMS_PER_MESSAGE: Final = 1000
-_MESSAGES: Final = 200
+_ITEMS_PER_MESSAGE: Final = 500
+_ITEMS: Final = 200_000
+
+
+@dataclass(slots=True)
+class _Batch(Generic[_Response]):
+    message: _Response
+    items: int = 0
+    field: int = 0
+    sealed: bool = False
 
 
 class Outbox(Generic[_Response]):
-    def __init__(self, make: Callable[[], _Response]) -> None:
+    def __init__(self, make: type[_Response]) -> None:
+        self.name = make.__name__
         self.streams: list[object] = []
         """Those that are open. The last is the one that is written to."""
         self.closed = False
         self._make = make
-        self._messages: deque[_Response] = deque()
+        self._batches: deque[_Batch[_Response]] = deque()
         self._items = 0
-        self._part = 0
+        self._writing = False
         self._changed = asyncio.Event()
 
     @property
     def full(self) -> bool:
-        return len(self._messages) > _MESSAGES
+        return self._items >= _ITEMS and not self.closed
 
-    def next_item(self, part: int = 0) -> _Response:
-        """The message to add one item to. Its parts are read in order, so `part` may only rise."""
-        if not self._messages or self._items >= _ITEMS_PER_MESSAGE or part < self._part:
-            self._messages.append(self._make())
-            self._items = 0
+    def next_item(self, field: int) -> _Response:
+        """The message to add one item to, in the field of that number.
+
+        Items stay in order for a reader who takes a message's fields in the order of their numbers.
+        """
+        batch = self._batches[-1] if self._batches else None
+        if batch is None or batch.sealed or batch.items >= _ITEMS_PER_MESSAGE or field < batch.field:
+            self._batches.append(batch := _Batch(self._make()))
             self.notify()
+        batch.items += 1
+        batch.field = field
         self._items += 1
-        self._part = part
-        return self._messages[-1]
+        return batch.message
 
     def put(self, message: _Response) -> None:
-        self._messages.append(message)
-        self._items = _ITEMS_PER_MESSAGE
+        """Adds a message that nothing may join."""
+        self._batches.append(_Batch(message, sealed=True))
         self.notify()
 
-    def take(self, stream: object) -> _Response | None:
-        if not self._messages or self.streams[-1] is not stream:
+    def begin_write(self, stream: object) -> _Response | None:
+        """One write at a time over all streams, so that a message whose write fails is not overtaken."""
+        if self._writing or not self._batches or self.streams[-1] is not stream:
             return None
-        self.notify()
-        return self._messages.popleft()
+        self._writing = self._batches[0].sealed = True
+        return self._batches[0].message
 
-    def put_back(self, message: _Response) -> None:
-        if not self._messages:
-            self._items = _ITEMS_PER_MESSAGE
-        self._messages.appendleft(message)
+    def end_write(self, written: bool) -> None:
+        self._writing = False
+        if written:
+            self._items -= self._batches.popleft().items
+        self.notify()
 
     def close(self) -> None:
         self.closed = True

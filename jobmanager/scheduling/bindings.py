@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
+from jobmanager.core.decisions import Revoked
 from jobmanager.core.objects import Allocation
 from jobmanager.execution.plan import JobId
 
@@ -31,7 +32,8 @@ class _Held:
 
 class Bindings:
     def __init__(self) -> None:
-        self.revoked_at: dict[int, float] = {}
+        self.unconfirmed: dict[int, tuple[Revoked, float]] = {}
+        """By allocation, the revocations that the shim has yet to confirm, and when they were made."""
         self._held: dict[int, _Held] = {}
 
     def get(self, allocation: int) -> Allocation | None:
@@ -56,7 +58,7 @@ class Bindings:
 
     def remove(self, allocation: int) -> None:
         del self._held[allocation]
-        self.revoked_at.pop(allocation, None)
+        self.unconfirmed.pop(allocation, None)
 
     def job_started(self, allocation: int, job: JobId) -> None:
         self._held[allocation].jobs.add(job)

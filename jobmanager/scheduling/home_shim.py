@@ -7,7 +7,15 @@ from typing import Final
 import msgspec
 
 from jobmanager.core.decisions import Allocated, Cause, Decision, Lost, Revoked, StateChanged
-from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape, Submission, Terms
+from jobmanager.core.objects import (
+    Allocation,
+    AllocationId,
+    Application,
+    ApplicationId,
+    Shape,
+    Submission,
+    Terms,
+)
 from jobmanager.execution.plan import JobId
 from jobmanager.scheduling.bindings import UNCONFIRMED_SECONDS, Binding, Bindings
 from jobmanager.scheduling.context import Context
@@ -47,10 +55,12 @@ class _StoredAllocation:
 class HomeShim:
     def __init__(self, context: Context, jobs: Mapping[JobId, DefaultScheduler]) -> None:
         self.bindings = Bindings()
+        self.freed_listeners: list[Callable[[Allocation], None]] = []
+        """They hear of each release once it is complete, whoever began it."""
         self._context = context
         self._rm = context.rm
         self._jobs = jobs
-        self._stored: set[ApplicationId] = set()
+        self._stored: dict[ApplicationId, Application] = {}
 
     def restore(self, applications: Mapping[str, bytes], allocations: Mapping[str, bytes]) -> None:
         """Call after the nodes have been restored, and before the jobs."""
@@ -62,17 +72,16 @@ class HomeShim:
                 journal.write(Erased(ALLOCATIONS, key))
                 continue
             if stored.application not in self._stored:
-                self._stored.add(stored.application)
                 whole = msgspec.json.decode(
                     applications[stored.application], type=_StoredApplication, dec_hook=_resources
                 )
-                rm.add_application(rm.home, whole.submission, whole.queue)
-            application = rm.home.applications.by_id[stored.application]
+                self._stored[stored.application] = rm.add_application(rm.home, whole.submission, whole.queue)
+            application = self._stored[stored.application]
             allocation = rm.adopt(application, stored.key, _terms(stored), node, AllocationId(int(key)))
             self.bindings.add(allocation)
             for container, (run, job) in stored.bindings.items():
                 self.bindings.latest(allocation.id)[container] = Binding(allocation.id, container, run, job)
-        for key in applications.keys() - self._stored:
+        for key in applications.keys() - self._stored.keys():
             journal.write(Erased(APPLICATIONS, key))
 
     def hear(self, decision: Decision, now: Now) -> None:
@@ -81,14 +90,14 @@ class HomeShim:
                 for allocation in decision.allocations:
                     self._keep(allocation)
             case Revoked() if decision.allocation.live:
-                self.bindings.revoked_at[decision.allocation.id] = now.steady
+                self.bindings.unconfirmed[decision.allocation.id] = (decision, now.steady)
                 self._stop_jobs(decision.allocation, decision.message, decision.cause is Cause.PREEMPTED, now)
             case Lost():
                 self._stop_jobs(decision.allocation, decision.message, False, now)
                 self._forget(decision.allocation)
-            case StateChanged(application) if application.ended and application.id in self._stored:
-                if application.id not in self._rm.home.applications.by_id:
-                    self._stored.remove(application.id)
+            case StateChanged(application) if application.ended:
+                if self._stored.get(application.id) is application:
+                    del self._stored[application.id]
                     self._context.journal.write(Erased(APPLICATIONS, application.id))
 
     def bound(self, allocation: Allocation, binding: Binding) -> None:
@@ -102,25 +111,25 @@ class HomeShim:
             self._forget(allocation)
             self._rm.release(allocation, replaced)
             then()
+            for listener in self.freed_listeners:
+                listener(allocation)
 
         self._rm.begin_release(allocation)
-        if self.bindings.revoked_at.pop(allocation.id, None) is None:
+        if self.bindings.unconfirmed.pop(allocation.id, None) is None:
             self._stop_jobs(allocation, "its shim released its allocation", False, now)
         self.bindings.when_vacant(allocation.id, vacant)
 
     def overdue(self, now: Now) -> list[Allocation]:
         """Those that were revoked and that the shim, which may be down, has not released."""
-        late = (
-            each for each, at in self.bindings.revoked_at.items() if now.steady - at >= UNCONFIRMED_SECONDS
-        )
-        return [allocation for each in late if (allocation := self.bindings.get(each))]
+        waiting = self.bindings.unconfirmed.values()
+        return [revoked.allocation for revoked, at in waiting if now.steady - at >= UNCONFIRMED_SECONDS]
 
     def _keep(self, allocation: Allocation) -> None:
         application, journal = allocation.application, self._context.journal
         if not allocation.live:
             return
-        if application.id not in self._stored or len(application.allocations) == 1:
-            self._stored.add(application.id)
+        if self._stored.get(application.id) is not application:
+            self._stored[application.id] = application
             stored = _StoredApplication(application.submission, application.queue.path)
             journal.write(Stored(APPLICATIONS, application.id, msgspec.json.encode(stored, enc_hook=dict)))
         self.bindings.add(allocation)
