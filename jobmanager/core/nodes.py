@@ -10,7 +10,8 @@ from jobmanager.core.pools import Node
 from slotyard.resources import Resources
 
 _BLOCK: Final = 96
-_MISSES: Final = 256
+_BOOKMARKS: Final = 16
+_END: Final = (float("inf"), "")
 
 _Entry = tuple[float, str, dict[str, int], Node]
 """Score, id, and the room that nobody has reserved. Ids are unique, so the rest is never compared."""
@@ -19,14 +20,14 @@ _Entry = tuple[float, str, dict[str, int], Node]
 class _Block:
     """A run of nodes, with enough of a summary for a search to pass over it."""
 
-    __slots__ = ("entries", "misses", "most")
+    __slots__ = ("entries", "exact", "most")
 
     def __init__(self, entries: list[_Entry]) -> None:
         self.entries = entries
-        self.misses: set[Shape] = set()
         self.summarize()
 
     def summarize(self) -> None:
+        self.exact = True
         self.most: dict[str, int] = {}
         """No node here has more room than this."""
         for entry in self.entries:
@@ -52,6 +53,8 @@ class NodeIndex:
         self._blocks: list[_Block] = []
         self._ends: list[tuple[float, str]] = []
         """For each block, a key that none of its own exceeds, and that all of the next one's do."""
+        self._bookmarks: dict[Shape, tuple[float, str]] = {}
+        """For the latest shapes searched for, a key before which no node has room."""
 
     def set_order(self, bin_packing: bool, weights: Mapping[str, float]) -> None:
         self.bin_packing = bin_packing
@@ -97,39 +100,35 @@ class NodeIndex:
         block = self._blocks[at]
         insort(block.entries, entry)
         block.allow_for(room)
-        block.misses.clear()
+        for shape, bookmark in self._bookmarks.items():
+            if key < bookmark and _fits(shape, entry):
+                self._bookmarks[shape] = key
         if len(block.entries) > _BLOCK:
             halves = block.entries[: _BLOCK // 2], block.entries[_BLOCK // 2 :]
             self._blocks[at : at + 1] = map(_Block, halves)
             ends.insert(at, halves[0][-1][:2])
 
+    def best(self, shape: Shape) -> Node | None:
+        """The first of `with_room`."""
+        if self._blocks and _fits(shape, first := self._blocks[0].entries[0]):
+            return first[3]
+        return next(self.with_room(shape), None)
+
     def with_room(self, shape: Shape) -> Iterator[Node]:
         """The schedulable nodes with unreserved room for the shape, best first. They must not change."""
         if shape.node:
-            node = self.by_id.get(shape.node)
-            if node and node.schedulable and node.matches(shape) and node.lacks(shape.resources) is None:
-                yield node
+            entry = self._entries.get(self.by_id[shape.node]) if shape.node in self.by_id else None
+            yield from [entry[3]] if entry and _fits(shape, entry) else []
             return
-        need = shape.resources.items()
-        for block in self._blocks:
-            most = block.most
-            for name, amount in need:
-                if most.get(name, 0) < amount:
-                    break
-            else:
-                if not (block.misses and shape in block.misses):
-                    yield from self._search(block, shape)
-
-    def best(self, shape: Shape) -> Node | None:
-        """The first of `with_room`, found without a search when it is the first of all."""
-        if self._blocks and not (shape.node or shape.constraints):
-            _, _, room, node = self._blocks[0].entries[0]
-            for name, amount in shape.resources.items():
-                if room.get(name, 0) < amount:
-                    break
-            else:
-                return node
-        return next(self.with_room(shape), None)
+        bookmarks = self._bookmarks
+        entries = self._search(shape, bookmarks.pop(shape, (-_END[0], "")))
+        first = next(entries, None)
+        if len(bookmarks) == _BOOKMARKS:
+            del bookmarks[next(iter(bookmarks))]
+        bookmarks[shape] = first[:2] if first else _END
+        if first:
+            yield first[3]
+            yield from (entry[3] for entry in entries)
 
     def able(self, shape: Shape) -> Iterator[Node]:
         """The nodes, schedulable or not, that could run the shape if they were empty."""
@@ -147,20 +146,20 @@ class NodeIndex:
                 return True
         return False
 
-    def _search(self, block: _Block, shape: Shape) -> Iterator[Node]:
-        need, missed = shape.resources.items(), True
-        for _, _, room, node in block.entries:
+    def _search(self, shape: Shape, start: tuple[float, str]) -> Iterator[_Entry]:
+        need = shape.resources.items()
+        for block in self._blocks[bisect_left(self._ends, start) :]:
+            most = block.most
             for name, amount in need:
-                if room.get(name, 0) < amount:
+                if most.get(name, 0) < amount:
                     break
             else:
-                if not shape.constraints or node.matches(shape):
-                    missed = False
-                    yield node
-        if missed:
-            block.summarize()
-            if len(block.misses) < _MISSES:
-                block.misses.add(shape)
+                skipped = bisect_left(block.entries, start)
+                for entry in block.entries[skipped:]:
+                    if _fits(shape, entry):
+                        yield entry
+                if not (skipped or block.exact):
+                    block.summarize()
 
     def _score(self, capacities: Resources, free: Mapping[str, int]) -> float:
         used = total = 0.0
@@ -176,8 +175,17 @@ class NodeIndex:
             at = bisect_left(self._ends, key)
             entries = self._blocks[at].entries
             del entries[bisect_left(entries, key)]
+            self._blocks[at].exact = False
             if not entries:
                 del self._blocks[at], self._ends[at]
             elif at and len(entries) + len(self._blocks[at - 1].entries) <= _BLOCK // 3:
                 self._blocks[at - 1 : at + 1] = [_Block(self._blocks[at - 1].entries + entries)]
                 del self._ends[at - 1]
+
+
+def _fits(shape: Shape, entry: _Entry) -> bool:
+    room = entry[2]
+    for name, amount in shape.resources.items():
+        if room.get(name, 0) < amount:
+            return False
+    return not (shape.node or shape.constraints) or entry[3].matches(shape)

@@ -82,8 +82,8 @@ class Placeholders:
         """Gives up the placeholders that no real ask has claimed, and those that are still to come."""
         books = self._books
         for ask in list(self._application.asks.values()):
-            if ask.pending and (all_asks or ask.terms.placeholder):
-                ask.count -= ask.pending
+            if ask.count > len(ask.allocations) and (all_asks or ask.terms.placeholder):
+                ask.count = len(ask.allocations)
                 books.update(ask)
                 books.outlet.decisions.append(AskExpired(ask))
                 self.note(ask)

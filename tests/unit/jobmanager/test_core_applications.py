@@ -69,6 +69,18 @@ def test_soft_gang_goes_on_as_an_ordinary_application():
     assert holder.application.history == ["New", "Accepted", "Resuming", "Accepted", "Starting"]
 
 
+def test_hard_gang_that_times_out_during_a_replacement_leaves_nothing_pending():
+    core = Core(a=1)
+    holder = placeholders(core, 2, hard=True)
+    core.wait()
+    core.rm.ask(holder.application, "real", terms(task_group="g"), 1)
+    core.wait()
+    core.wait(60)
+    core.rm.release(held(holder)[0])
+    assert holder.application.state == "Failed"
+    assert not core.queue("root").pending
+
+
 def test_removed_queue_drains_and_comes_back_if_it_is_listed_again():
     both, one = config(queue("a"), queue("b")), config(queue("b"))
     core = Core(both, n=1)
