@@ -168,6 +168,8 @@ class HomeShim:
                 job.preempt(started[0], message, now)
             elif job.vertex.unfinished:
                 job.cancel(message, now)
+            # The core decides in the middle of a step, when a job that is awake has declared its needs.
+            job.declare_needs(now)
 
 
 def _resources(_: type, amounts: dict[str, int]) -> Resources:

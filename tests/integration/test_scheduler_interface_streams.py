@@ -105,6 +105,19 @@ def test_nothing_is_lost_or_repeated_as_streams_take_over_in_the_middle_of_a_flo
     assert len(heard.new) == len({each.UUID for each in heard.new}) == count + 3
 
 
+def test_streams_cancelled_in_the_middle_of_a_flood_repeat_nothing(rm):
+    heard = Heard()
+    rm.tell(node(cpus=10_000))
+    for _ in range(20):
+        stream = rm.stream(ALLOCATIONS)
+        stream.write(request_for("rm", ask(count=100), ask("wrong", count=0)))
+        stream.write(request_for("rm", ask(count=100)))
+        heard.add(stream.read())
+        rm.streams.pop(ALLOCATIONS).call.cancel()
+    rm.hear(into=heard)
+    assert 0 < len(heard.new) == len({each.UUID for each in heard.new}) <= rm.usage()[0]
+
+
 class Cable(Forwarder):
     def finish_request(self, near, client_address):
         self.near = near
@@ -112,14 +125,15 @@ class Cable(Forwarder):
 
 
 def test_responses_outlast_a_dropped_connection(running, rm):
-    rm.streams.pop(ALLOCATIONS).call.cancel()
+    rm.streams.pop(ALLOCATIONS).half_close()
     with Cable(("127.0.0.1", port_of(running))) as cable, Manager(running, "rm", cable.address) as remote:
         assert remote.hear(ALLOCATIONS) == SILENCE
+        until(lambda: open_streams(running) == 1)
         cable.near.shutdown(socket.SHUT_RDWR)
         with fails_with("UNAVAILABLE"):
             remote.streams[ALLOCATIONS].read()
         # What is written before the JobManager sees the connection end is beyond its help.
-        until(lambda: len(running.jobmanager.events("stream_closed")) and not open_streams(running))
+        until(lambda: open_streams(running) == 0)
 
     rm.tell(node())
     assert rm.hear(ALLOCATIONS).keys == ["k"] * 3
@@ -128,7 +142,9 @@ def test_responses_outlast_a_dropped_connection(running, rm):
 def open_streams(cluster):
     """How many allocation streams the JobManager's log last showed."""
     events = cluster.jobmanager.events("stream_closed")
-    return [each["left"] for each in events if each["responses"] == "AllocationResponse"][-1]
+    return next(
+        (each["left"] for each in reversed(events) if each["responses"] == "AllocationResponse"), None
+    )
 
 
 @pytest.mark.parametrize("half_closed", [False, True])
