@@ -12,10 +12,9 @@ from typing import Final
 from slotyard import processes
 from slotyard.errors import ClusterUnavailable, InvalidRequest
 from slotyard.options import whole_number
-from slotyard.wire import channels
 from slotyard.wire.access import read_access
 from slotyard.wire.session import Session
-from slotyard.wire.v1 import jobs_pb2
+from slotyard.wire.v1 import jobs_pb2, shim_pb2
 
 START_SECONDS: Final = 60
 STOP_SECONDS: Final = 20
@@ -61,15 +60,8 @@ class LocalDaemons:
         self._await(self.has_shim)
 
     def has_shim(self) -> bool:
-        from slotyard.wire.v1 import shim_pb2, shim_pb2_grpc
-
-        with (
-            suppress(ClusterUnavailable),
-            closing(Session(read_access(self.access_file), 0)) as session,
-            channels.open_channel(session.access) as channel,
-        ):
-            stub = shim_pb2_grpc.ManifestsStub(channel)
-            return session.call(stub.GetShim, shim_pb2.GetShimRequest()).connected
+        with suppress(ClusterUnavailable), closing(Session(read_access(self.access_file), 0)) as session:
+            return session.call(session.manifests.GetShim, shim_pb2.GetShimRequest()).connected
         return False
 
     def stop(self) -> None:

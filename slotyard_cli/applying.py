@@ -1,8 +1,7 @@
 """The verbs for Kubernetes manifests: apply, delete and pods."""
 
 import getpass
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Final
@@ -11,11 +10,9 @@ import typer
 
 from slotyard.errors import InvalidRequest, Refused
 from slotyard.manifests.reading import ManifestFile, read_manifests
-from slotyard.wire import channels
 from slotyard.wire.access import find_access
 from slotyard.wire.session import Session
 from slotyard.wire.v1 import shim_pb2 as pb
-from slotyard.wire.v1.shim_pb2_grpc import ManifestsStub
 from slotyard.yaml_nodes import read_text
 from slotyard_cli.flags import AccessFile, Address, Debug, Json
 from slotyard_cli.terminal import complain, plain, print_json_array, print_table
@@ -72,8 +69,8 @@ def apply(
     if not files:
         raise InvalidRequest("name the manifests' file, as in: slotyard apply -f nginx.yaml")
     requests = [_read(path)[0] for path in files]
-    with _connect(access, address) as (session, stub):
-        responses = [session.call(stub.ApplyManifests, request) for request in requests]
+    with _connect(access, address) as session:
+        responses = [session.call(session.manifests.ApplyManifests, request) for request in requests]
     for note in (note for response in responses for note in response.notes):
         complain("note", note)
     manifests = [each for response in responses for each in response.manifests]
@@ -117,8 +114,8 @@ def delete(
     if not (targets := [*(targets or ()), *named]):
         raise InvalidRequest("name an application, or a file with -f; `slotyard pods` lists them")
     request = pb.DeleteManifestsRequest(targets=map(plain, targets))
-    with _connect(access, address) as (session, stub):
-        response = session.call(stub.DeleteManifests, request, repeatable=False)
+    with _connect(access, address) as session:
+        response = session.call(session.manifests.DeleteManifests, request, repeatable=False)
     for name in response.names:
         print(f"{name} deleted")
     if not response.shim_connected:
@@ -132,13 +129,13 @@ def pods(
 
     Example: slotyard pods
     """
-    with _connect(access, address) as (session, stub):
+    with _connect(access, address) as session:
         listed = [
             _pod(manifest, status)
-            for manifest in session.stream(stub.ListManifests, pb.ListManifestsRequest())
+            for manifest in session.stream(session.manifests.ListManifests, pb.ListManifestsRequest())
             for status in manifest.pods
         ]
-        if not session.call(stub.GetShim, pb.GetShimRequest()).connected:
+        if not session.call(session.manifests.GetShim, pb.GetShimRequest()).connected:
             complain("warning", _NO_SHIM.format("here changes"))
     if json:
         print_json_array(listed)
@@ -171,8 +168,5 @@ def _read(path: Path) -> tuple[pb.ApplyManifestsRequest, ManifestFile]:
     return request, manifests
 
 
-@contextmanager
-def _connect(file: Path | None, address: str | None) -> Iterator[tuple[Session, ManifestsStub]]:
-    access = find_access(file, address)
-    with closing(Session(access, _RECONNECT_SECONDS)) as session, channels.open_channel(access) as channel:
-        yield session, ManifestsStub(channel)
+def _connect(file: Path | None, address: str | None) -> AbstractContextManager[Session]:
+    return closing(Session(find_access(file, address), _RECONNECT_SECONDS))

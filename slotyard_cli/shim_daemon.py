@@ -47,12 +47,11 @@ def shim(
 
 
 def _check(access: Access) -> None:
-    from slotyard.wire import channels
     from slotyard.wire.session import Session
-    from slotyard.wire.v1 import shim_pb2, shim_pb2_grpc
+    from slotyard.wire.v1 import shim_pb2
 
-    with closing(Session(access, 0)) as session, channels.open_channel(access) as channel:
-        status = session.call(shim_pb2_grpc.ManifestsStub(channel).GetShim, shim_pb2.GetShimRequest())
+    with closing(Session(access, 0)) as session:
+        status = session.call(session.manifests.GetShim, shim_pb2.GetShimRequest())
     if not status.connected:
         raise ClusterUnavailable(f"no shim is connected to the JobManager at {access.address}")
     print("healthy")

@@ -27,6 +27,7 @@ from slotyard.wire.v1 import (
     jobs_pb2,
     jobs_pb2_grpc,
     queues_pb2_grpc,
+    shim_pb2_grpc,
 )
 
 _Request = TypeVar("_Request")
@@ -98,6 +99,11 @@ class Session:
     def queues(self) -> queues_pb2_grpc.QueuesStub:
         self._require_open()
         return queues_pb2_grpc.QueuesStub(self._channels[0])
+
+    @property
+    def manifests(self) -> shim_pb2_grpc.ManifestsStub:
+        self._require_open()
+        return shim_pb2_grpc.ManifestsStub(self._channels[0])
 
     @cached_property
     def blobs(self) -> blobs_pb2_grpc.BlobsStub:
