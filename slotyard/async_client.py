@@ -11,10 +11,9 @@ from typing import Self
 import grpc
 
 from slotyard import status
-from slotyard.client import Client, Job, require_finished, session_of, time_left
+from slotyard.client import Client, Job, require_finished, session_of, time_left, wait_request
 from slotyard.command import Command
 from slotyard.errors import WaitTimeout
-from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
 from slotyard.options import Duration, PathLike
 from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
 from slotyard.wire.session import RETRY_SECONDS, Session
@@ -65,7 +64,6 @@ class AsyncJob:
         self.id = job.id
         self._session = session
         self._job = job
-        self._watch = DeadlockWatch(session, job.id)
 
     def __repr__(self) -> str:
         return f"<AsyncJob {self.id}>"
@@ -76,7 +74,7 @@ class AsyncJob:
     async def wait(self, timeout: float | None = None) -> JobStatus:
         try:
             async with asyncio.timeout(time_left(None if timeout is None else time.monotonic() + timeout)):
-                return require_finished(await self._ended())
+                return require_finished(await self._ended(wait_request(self.id, timeout)))
         except TimeoutError:
             raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
 
@@ -97,32 +95,25 @@ class AsyncJob:
     async def retry(self, *, memory: int | str | None = None, time: Duration | None = None) -> "AsyncJob":
         return AsyncJob(self._session, await asyncio.to_thread(self._job.retry, memory=memory, time=time))
 
-    async def _ended(self) -> JobStatus:
+    async def _ended(self, request: pb.GetJobRequest) -> JobStatus:
         outage = self._session.outage(long=True)
         while True:
             try:
-                return status.job_from_wire(await self._wait_once())
+                return status.job_from_wire(await self._wait_once(request))
             except grpc.RpcError as failure:
                 outage.endure(failure)
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _wait_once(self) -> pb.JobStatus:
+    async def _wait_once(self, request: pb.GetJobRequest) -> pb.JobStatus:
         loop, done = asyncio.get_running_loop(), asyncio.Event()
 
         def on_done(_: object) -> None:
             with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
                 loop.call_soon_threadsafe(done.set)
 
-        call = self._session.jobs.WaitJob.future(
-            pb.GetJobRequest(id=self.id), metadata=self._session.metadata
-        )
+        call = self._session.jobs.WaitJob.future(request, metadata=self._session.metadata)
         call.add_done_callback(on_done)
         try:
-            while self._watch.needed and not done.is_set():
-                try:
-                    await asyncio.wait_for(done.wait(), CHECK_SECONDS)
-                except TimeoutError:
-                    await asyncio.to_thread(self._watch.check)
             await done.wait()
             return call.result()
         finally:

@@ -3,7 +3,6 @@
 import codecs
 import time
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Self
 
 import grpc
@@ -12,7 +11,7 @@ from slotyard import limits, log_lines, status
 from slotyard.command import Command, spec_to_submit
 from slotyard.durations import parse_duration
 from slotyard.errors import JobFailed, WaitTimeout
-from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
+from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.sizes import parse_size
 from slotyard.states import JobState
@@ -96,7 +95,6 @@ class Job:
         self.id = id
         self._session = session
         self._request = pb.GetJobRequest(id=id)
-        self._watch = DeadlockWatch(session, id)
 
     def __repr__(self) -> str:
         return f"<Job {self.id}>"
@@ -107,11 +105,11 @@ class Job:
     def wait(self, timeout: float | None = None) -> JobStatus:
         """Returns when the job has finished. Raises JobFailed if it fails or is cancelled, or WaitTimeout."""
         deadline = None if timeout is None else time.monotonic() + timeout
-        outage = self._session.outage(long=True)
+        request, outage = wait_request(self.id, timeout), self._session.outage(long=True)
         while True:
-            call = self._session.jobs.WaitJob.future(self._request, metadata=self._session.metadata)
+            call = self._session.jobs.WaitJob.future(request, metadata=self._session.metadata)
             try:
-                return require_finished(status.job_from_wire(self._result(call, deadline)))
+                return require_finished(status.job_from_wire(call.result(time_left(deadline))))
             except grpc.FutureTimeoutError:
                 raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
             except grpc.RpcError as failure:
@@ -155,16 +153,14 @@ class Job:
             self._session, self._session.call(self._session.jobs.RetryJob, request, repeatable=False).id
         )
 
-    def _result(self, call: "grpc.Future[pb.JobStatus]", deadline: float | None) -> pb.JobStatus:
-        while self._watch.needed and (deadline is None or deadline - time.monotonic() > CHECK_SECONDS):
-            with suppress(grpc.FutureTimeoutError):
-                return call.result(CHECK_SECONDS)
-            self._watch.check()
-        return call.result(time_left(deadline))
-
     def _text(self, request: pb.ReadLogsRequest) -> Iterator[str]:
         batches = log_lines.read_logs(self._session, request, whole_lines=False)
         return codecs.iterdecode((piece.data for pieces in batches for piece in pieces), "utf-8", "replace")
+
+
+def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:
+    """A wait with a timeout ends by itself, so it is no part of a deadlock."""
+    return pb.GetJobRequest(id=job, waiter=own_waiter() if timeout is None else None)
 
 
 def require_finished(job: JobStatus) -> JobStatus:

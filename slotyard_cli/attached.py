@@ -11,7 +11,7 @@ from typing import Final, TypeVar
 from slotyard import log_lines
 from slotyard.client import Client, session_of
 from slotyard.errors import JobFailed, Refused, SlotyardError
-from slotyard.nesting import DeadlockWatch
+from slotyard.nesting import DEADLOCK, own_waiter
 from slotyard.states import ENDED, JobState
 from slotyard.status import JobStatus, job_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -52,9 +52,8 @@ class Attached:
         self._temporary = temporary
         self._count = sum(self._job.status().tasks.values())
         self._screen = Screen()
-        self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True)
+        self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True, waiter=own_waiter())
         self._missing_output: Refused | None = None
-        self._deadlock: Refused | None = None
         self._session.on_outage = outage_notice(self._screen.say)
 
     def see_through(self) -> int:
@@ -67,8 +66,6 @@ class Attached:
         finally:
             over.set()
             self._screen.close()
-        if self._deadlock:
-            raise self._deadlock
         for node, directory in () if self._temporary else status.node_directories.items():
             say(f"slotyard: job {status.id} ran in {directory} on {node}, where any files that it wrote stay")
         if status.preemptions:
@@ -98,6 +95,9 @@ class Attached:
             for pieces in log_lines.read_logs(self._session, self._request, whole_lines=self._count > 1):
                 self._screen.write(pieces)
         except Refused as error:
+            if str(error).startswith(DEADLOCK):
+                self._job.cancel()
+                raise
             self._missing_output = error
         try:
             return self._job.wait()
@@ -109,7 +109,7 @@ class Attached:
         with suppress(SlotyardError, ValueError):
             if self._count > 1 and sys.stderr.isatty():
                 threading.Thread(target=self._show_progress, daemon=True).start()
-            said, preemptions, watch = "", 0, DeadlockWatch(self._session, self._job.id)
+            said, preemptions = "", 0
             while not over.wait(_EXPLAIN_AFTER_SECONDS):
                 status = self._job.status()
                 if status.preemptions > preemptions:
@@ -119,11 +119,6 @@ class Attached:
                     if why.reason not in (said, "not-waiting"):
                         self._screen.say(f"slotyard: job {self._job.id} is waiting: {why.message}")
                         said = why.reason
-                try:
-                    watch.check()
-                except Refused as error:
-                    self._deadlock = error
-                    self._job.cancel()
 
     def _show_progress(self) -> None:
         request = pb.GetJobRequest(id=self._job.id)

@@ -10,6 +10,7 @@ from slotyard.client import Client, session_of
 from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, JobFailed, NotFound, WaitTimeout
 from slotyard.log_lines import STDOUT, Piece
+from slotyard.nesting import own_waiter
 from slotyard.states import ENDED, JobState
 from slotyard_cli import wording
 from slotyard_cli.flags import AccessFile, Address, Debug, JobId, JobIds, Json, Task
@@ -70,6 +71,8 @@ def logs(
         status = client.job(job).status()
         many = task is None and (sum(status.tasks.values()) > 1 or not status.command)
         request, screen = log_lines.logs_request(job, task, attempt, tail, follow), Screen()
+        if waiter := own_waiter():
+            request.waiter.CopyFrom(waiter)
         for pieces in log_lines.read_logs(session_of(client), request, whole_lines=many and follow):
             screen.write([Piece(STDOUT, piece.data) for piece in pieces])
 

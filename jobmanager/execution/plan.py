@@ -49,7 +49,6 @@ class JobLabel:
     groups: tuple[str, ...] = ()
     priority: int = 0
     gang: int = 0
-    parent_slot: str = ""
     bound_to: int = 0
     """The shim's allocation that it runs in, or 0."""
     application: str = ""

@@ -2,9 +2,11 @@
 
 from collections.abc import AsyncIterator
 from dataclasses import asdict
+from typing import Protocol
 
 from jobmanager.execution.plan import JobId
 from jobmanager.rpc.contexts import Call, Stream, as_status, messages
+from jobmanager.rpc.waits import TimedCall, waits_of
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.call_ledger import CallLedger
 from jobmanager.scheduling.call_session import CallSession
@@ -17,12 +19,15 @@ from slotyard.wire import PROTOCOL
 from slotyard.wire.v1 import calls_pb2 as pb
 from slotyard.wire.v1 import calls_pb2_grpc
 
-_Stream = Stream[pb.CallsRequest, pb.CallsResponse]
+
+class _Stream(Stream[pb.CallsRequest, pb.CallsResponse], TimedCall, Protocol):
+    pass
 
 
 class CallsService(calls_pb2_grpc.CallsServicer):
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
+        self._waits = waits_of(runtime)
         self._attached: dict[CallSession, _Stream] = {}
 
     async def Exchange(self, request_iterator: object, context: _Stream) -> None:  # type: ignore[override]
@@ -42,14 +47,20 @@ class CallsService(calls_pb2_grpc.CallsServicer):
                 session.restore_counts(_answered(first))
                 job.wake()
             try:
-                await first_to_end(
-                    self._receive(job, session, context, requests), self._send(job, session, context)
-                )
+                with self._waits.waiting(first.attach.waiter, job.graph.id, context, for_calls=True) as wait:
+                    await first_to_end(
+                        self._receive(job, session, context, requests),
+                        self._send(job, session, context),
+                        wait.until_refused(),
+                    )
             finally:
                 if self._attached.get(session) is context:
                     del self._attached[session]
                     with self._runtime.event() as now:
                         session.detach(now)
+                        # Only now, or the client would hear of cancelled calls and not of the cause.
+                        if wait.refusal:
+                            job.cancel(wait.refusal.partition("\n")[0], now)
                         job.wake()
             if not job.ended:
                 raise ClusterUnavailable("the stream was closed or replaced")

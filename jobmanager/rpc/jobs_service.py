@@ -16,7 +16,9 @@ from jobmanager.rpc.job_lookup import find_plan, find_subtask, stored_spec
 from jobmanager.rpc.log_reading import read_logs
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.task_listing import list_tasks
+from jobmanager.rpc.waits import TimedCall, waits_of
 from jobmanager.runtime import Runtime
+from slotyard.daemon import first_to_end
 from slotyard.errors import InvalidRequest, Refused
 from slotyard.states import TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -36,6 +38,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self._runtime = runtime
         self._dispatcher = runtime.dispatcher
         self._links = links
+        self._waits = waits_of(runtime)
         self._keys = asyncio.Lock()
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Call) -> pb.SubmitJobResponse:
@@ -83,22 +86,25 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         async with as_status(context):
             return await self._status(request.id)
 
-    async def WaitJob(self, request: pb.GetJobRequest, context: Call) -> pb.JobStatus:
+    async def WaitJob(self, request: pb.GetJobRequest, context: TimedCall) -> pb.JobStatus:
         async with as_status(context):
-            await self._end_of(request.id)
+            with self._waits.waiting(request.waiter, request.id, context) as wait:
+                await first_to_end(self._end_of(request.id), wait.until_refused())
             return await self._status(request.id)
 
-    async def WatchJob(self, request: pb.GetJobRequest, context: Call) -> AsyncIterator[pb.JobStatus]:
+    async def WatchJob(self, request: pb.GetJobRequest, context: TimedCall) -> AsyncIterator[pb.JobStatus]:
         async with as_status(context):
-            last = None
-            while True:
-                over = request.id not in self._dispatcher.jobs
-                if (status := await self._status(request.id)) != last:
-                    yield (last := status)
-                if over:
-                    return
-                with suppress(TimeoutError):
-                    await asyncio.wait_for(self._end_of(request.id), _WATCH_SECONDS)
+            with self._waits.waiting(request.waiter, request.id, context) as wait:
+                last = None
+                while True:
+                    over = request.id not in self._dispatcher.jobs
+                    if (status := await self._status(request.id)) != last:
+                        yield (last := status)
+                    if over:
+                        return
+                    wait.check()
+                    with suppress(TimeoutError):
+                        await asyncio.wait_for(self._end_of(request.id), _WATCH_SECONDS)
 
     async def ListJobs(
         self, request: pb.ListJobsRequest, context: Call
@@ -150,11 +156,13 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             return pb.Explanation(reason="not-waiting", message=f"the job has ended as {summary.state}")
 
     async def ReadLogs(
-        self, request: pb.ReadLogsRequest, context: Call
+        self, request: pb.ReadLogsRequest, context: TimedCall
     ) -> AsyncIterator[pb.ReadLogsResponse]:
         async with as_status(context):
-            async for response in read_logs(self._runtime, self._links, request):
-                yield response
+            waiter = request.waiter if request.follow else pb.Waiter()
+            with self._waits.waiting(waiter, request.id, context) as wait:
+                async for response in read_logs(self._runtime, self._links, request, wait):
+                    yield response
 
     async def ListNodes(self, request: pb.ListNodesRequest, context: Call) -> pb.ListNodesResponse:
         instances, nodes = self._dispatcher.instances, self._dispatcher.nodes

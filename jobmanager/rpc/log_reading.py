@@ -18,6 +18,7 @@ from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.journal.reader import JournalReader, StoredLog
 from jobmanager.rpc.job_lookup import find_plan, find_subtask
 from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.rpc.waits import Wait
 from jobmanager.runtime import Runtime
 from slotyard import limits
 from slotyard.attempt_id import attempt_number
@@ -62,7 +63,7 @@ class _Place(msgspec.Struct):
 
 
 async def read_logs(
-    runtime: Runtime, links: NodeLinks, request: pb.ReadLogsRequest
+    runtime: Runtime, links: NodeLinks, request: pb.ReadLogsRequest, wait: Wait
 ) -> AsyncIterator[pb.ReadLogsResponse]:
     plan = await find_plan(runtime, request.id)
     if request.tail < 0 or request.attempt < 0:
@@ -78,7 +79,7 @@ async def read_logs(
         await runtime.durable()
         place = _Place(await runtime.journal.read(lambda journal: journal.last_log_serial(request.id)))
     reader = _Reader(runtime, links, request, plan, place)
-    async for response in reader.follow() if request.follow else reader.once():
+    async for response in reader.follow(wait) if request.follow else reader.once():
         yield response
     async for response in reader.settle_debts():
         yield response
@@ -115,7 +116,7 @@ class _Reader:
                 yield response
             left = range(covered.stop, left.stop)
 
-    async def follow(self) -> AsyncIterator[pb.ReadLogsResponse]:
+    async def follow(self, wait: Wait) -> AsyncIterator[pb.ReadLogsResponse]:
         """Logs in the order in which they are completed, and between them what running tasks have added."""
         pause = _SHORTEST_POLL
         while True:
@@ -135,6 +136,7 @@ class _Reader:
             if caught_up:
                 if over:
                     return
+                wait.check()
                 self._place.tailing = False
                 with suppress(TimeoutError):
                     await asyncio.wait_for(self._runtime.until(self._job, self._is_over), pause)

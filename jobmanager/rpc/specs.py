@@ -47,7 +47,6 @@ def check_identity(user: str, groups: Sequence[str]) -> None:
 def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[str] = ()) -> JobPlan:
     check_identity(user, groups)
     check_spec(spec)
-    check_name("parent_slot", spec.parent_slot)
     vertex = spec.vertices[0]
     command, surroundings = _shown_command(vertex.command.argv), vertex.surroundings
     directory = readable(surroundings.directory or vertex.calls.directory)
@@ -61,7 +60,6 @@ def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[st
         retry_of=retry_of,
         groups=tuple(groups),
         priority=spec.priority,
-        parent_slot=spec.parent_slot,
         gang=vertex.gang.size,
     )
     return _plan(spec, label)
@@ -75,7 +73,7 @@ def plan_stored(spec: bytes, label: JobLabel) -> JobPlan:
 def spec_for_retry(stored: bytes, finished: Sequence[int], request: pb.RetryJobRequest) -> pb.JobSpec:
     """The same job, with only the tasks that did not finish, under their own indexes. A gang runs whole."""
     spec = pb.JobSpec.FromString(stored)
-    spec.key = spec.parent_slot = ""
+    spec.key = ""
     vertex = spec.vertices[0]
     if vertex.HasField("array"):
         indexes, entries = indexes_of(vertex), vertex.array.entries

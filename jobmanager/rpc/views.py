@@ -46,7 +46,6 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
         },
         retry_of=job.label.retry_of,
         priority=job.label.priority,
-        parent_slot=job.label.parent_slot,
         gang=job.label.gang,
         preemptions=job.preemptions,
         last_preemption=job.last_preemption,

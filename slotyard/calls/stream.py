@@ -12,8 +12,8 @@ import grpc
 from slotyard.calls.answers import BrokenExecutor, settle_detailed, settle_value
 from slotyard.calls.blobs import BlobTable
 from slotyard.calls.table import Call, CallTable
-from slotyard.errors import Refused, SlotyardError
-from slotyard.nesting import CHECK_SECONDS, DeadlockWatch
+from slotyard.errors import SlotyardError
+from slotyard.nesting import own_waiter
 from slotyard.states import Reason, TaskState
 from slotyard.wire import PROTOCOL
 from slotyard.wire.session import RETRY_SECONDS, Outage, Session
@@ -51,8 +51,6 @@ class CallStream:
         session.tied_jobs.add(job)
         self._thread = threading.Thread(target=self._run, name=f"slotyard-executor-{job}", daemon=True)
         self._thread.start()
-        if (watch := DeadlockWatch(session, job)).needed:
-            threading.Thread(target=self._guard, args=(watch,), daemon=True).start()
 
     def join(self) -> None:
         """Waits until the job has ended. A future's callback cannot, so there it returns at once."""
@@ -105,17 +103,6 @@ class CallStream:
                 self._on_end()
             finally:
                 self._ended.set()
-
-    def _guard(self, watch: DeadlockWatch) -> None:
-        # `_run` meets the other errors too, and reports them.
-        with suppress(SlotyardError, ValueError):
-            try:
-                while not self._ended.wait(CHECK_SECONDS):
-                    if self.table.unanswered:
-                        watch.check()
-            except Refused as error:
-                self._break(_broken_by(error))
-                self.abandon()
 
     def _exchange_until_closed(self) -> None:
         outage = self._session.outage(long=True)
@@ -198,7 +185,8 @@ class CallStream:
         """gRPC reads this on its own thread, so what piles up during one write forms the next batch."""
         table = self.table
         yield pb.CallsRequest(
-            attach=pb.Attach(job=self._job, protocol=PROTOCOL), answered=dict(table.answered)
+            attach=pb.Attach(job=self._job, protocol=PROTOCOL, waiter=own_waiter()),
+            answered=dict(table.answered),
         )
         while (work := self._await_work(exchange)) is not None:
             request, batch = work

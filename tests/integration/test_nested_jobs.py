@@ -4,9 +4,16 @@ import asyncio
 import subprocess
 import sys
 import time
-from concurrent.futures import BrokenExecutor
+from concurrent.futures import BrokenExecutor, ThreadPoolExecutor
 
-from slotyard import AsyncClient, Client, Command, Executor, Refused
+import grpc
+import pytest
+
+from slotyard import AsyncClient, Client, Command, Executor, Refused, WaitTimeout
+from slotyard.client import session_of
+from slotyard.nesting import own_waiter
+from slotyard.wire.v1 import jobs_pb2 as pb
+from tests.support import until
 
 
 def with_executor(access, **options):
@@ -70,3 +77,30 @@ def test_each_kind_of_waiter_is_told_when_its_own_task_holds_what_the_child_need
     assert str(errors[2]).startswith("exit 1: ")
     bystander.cancel()
     cluster.assert_settled()
+
+
+def test_of_many_calls_only_one_that_waits_without_a_limit_is_refused(shared, monkeypatch):
+    client = shared.client()
+    parent = client.submit(Command(["sleep", "600"], resources={"licence": 1}))
+    (slot,) = until(lambda: parent.status().allocations)
+    child, session = client.submit(Command(["true"], resources={"licence": 1})), session_of(client)
+    for name, value in {"JOB_ID": parent.id, "SLOT": slot.id, "NODE": slot.node}.items():
+        monkeypatch.setenv(f"SLOTYARD_{name}", str(value))
+    request = pb.GetJobRequest(id=child.id, waiter=own_waiter())
+
+    # The newest is refused first, so each of the later calls would be, if it counted.
+    unbounded = session.jobs.WatchJob(request, metadata=session.metadata)
+    next(unbounded)
+    with_deadline = session.jobs.WaitJob.future(request, metadata=session.metadata, timeout=600)
+    with ThreadPoolExecutor() as threads:
+        with_timeout = threads.submit(child.wait, 600)
+        try:
+            with pytest.raises(grpc.RpcError, match="deadlock: job"):
+                list(unbounded)
+            with pytest.raises(WaitTimeout):
+                child.wait(1)
+        finally:
+            parent.cancel()
+
+        assert with_timeout.result().state == "FINISHED"
+        assert with_deadline.result().state == pb.JOB_STATE_FINISHED

@@ -22,9 +22,10 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from slotyard.wire.v1 import jobs_pb2 as slotyard_dot_v1_dot_jobs__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotyard/v1/calls.proto\x12\x0bslotyard.v1\"\x83\x02\n\x0c\x43\x61llsRequest\x12#\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x13.slotyard.v1.Attach\x12\x0f\n\x07\x63\x61llees\x18\x02 \x03(\x0c\x12\r\n\x05\x63\x61lls\x18\x03 \x03(\x03\x12\x0e\n\x06\x63\x61llee\x18\x04 \x03(\r\x12\x11\n\targuments\x18\x05 \x03(\x0c\x12\x10\n\x08received\x18\x06 \x01(\x04\x12\r\n\x05\x63lose\x18\x07 \x01(\x08\x12\x39\n\x08\x61nswered\x18\x08 \x03(\x0b\x32\'.slotyard.v1.CallsRequest.AnsweredEntry\x1a/\n\rAnsweredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"\'\n\x06\x41ttach\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x10\n\x08protocol\x18\x02 \x01(\r\"%\n\x06\x43\x61llee\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x0c\x12\r\n\x05\x62lobs\x18\x02 \x03(\t\"\xff\x01\n\rCallsResponse\x12\x18\n\x0bresume_from\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x03 \x03(\x03\x12\x0e\n\x06values\x18\x04 \x03(\x0c\x12\x38\n\x07\x64\x65tails\x18\x05 \x03(\x0b\x32\'.slotyard.v1.CallsResponse.DetailsEntry\x12\x0f\n\x07running\x18\x06 \x03(\x03\x1aJ\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.slotyard.v1.OutcomeDetail:\x02\x38\x01\x42\x0e\n\x0c_resume_from\"\xab\x01\n\rOutcomeDetail\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06stderr\x18\x04 \x01(\t\x12\x0c\n\x04\x62lob\x18\x05 \x01(\t\x12\x0e\n\x06logged\x18\x06 \x01(\x08\x12\x11\n\tunstarted\x18\x07 \x01(\x08\x12\x12\n\nblob_bytes\x18\x08 \x01(\x03\x42\x0c\n\n_exit_code\">\n\x12\x43\x61ncelCallsRequest\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\r\n\x05\x63\x61lls\x18\x02 \x03(\x03\x12\x0c\n\x04kill\x18\x03 \x01(\x08\"(\n\x13\x43\x61ncelCallsResponse\x12\x11\n\twithdrawn\x18\x01 \x03(\x03\x32\xa0\x01\n\x05\x43\x61lls\x12\x45\n\x08\x45xchange\x12\x19.slotyard.v1.CallsRequest\x1a\x1a.slotyard.v1.CallsResponse(\x01\x30\x01\x12P\n\x0b\x43\x61ncelCalls\x12\x1f.slotyard.v1.CancelCallsRequest\x1a .slotyard.v1.CancelCallsResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17slotyard/v1/calls.proto\x12\x0bslotyard.v1\x1a\x16slotyard/v1/jobs.proto\"\x83\x02\n\x0c\x43\x61llsRequest\x12#\n\x06\x61ttach\x18\x01 \x01(\x0b\x32\x13.slotyard.v1.Attach\x12\x0f\n\x07\x63\x61llees\x18\x02 \x03(\x0c\x12\r\n\x05\x63\x61lls\x18\x03 \x03(\x03\x12\x0e\n\x06\x63\x61llee\x18\x04 \x03(\r\x12\x11\n\targuments\x18\x05 \x03(\x0c\x12\x10\n\x08received\x18\x06 \x01(\x04\x12\r\n\x05\x63lose\x18\x07 \x01(\x08\x12\x39\n\x08\x61nswered\x18\x08 \x03(\x0b\x32\'.slotyard.v1.CallsRequest.AnsweredEntry\x1a/\n\rAnsweredEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x03:\x02\x38\x01\"L\n\x06\x41ttach\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\x10\n\x08protocol\x18\x02 \x01(\r\x12#\n\x06waiter\x18\x03 \x01(\x0b\x32\x13.slotyard.v1.Waiter\"%\n\x06\x43\x61llee\x12\x0c\n\x04\x63ode\x18\x01 \x01(\x0c\x12\r\n\x05\x62lobs\x18\x02 \x03(\t\"\xff\x01\n\rCallsResponse\x12\x18\n\x0bresume_from\x18\x01 \x01(\x03H\x00\x88\x01\x01\x12\x0e\n\x06serial\x18\x02 \x01(\x04\x12\r\n\x05\x63\x61lls\x18\x03 \x03(\x03\x12\x0e\n\x06values\x18\x04 \x03(\x0c\x12\x38\n\x07\x64\x65tails\x18\x05 \x03(\x0b\x32\'.slotyard.v1.CallsResponse.DetailsEntry\x12\x0f\n\x07running\x18\x06 \x03(\x03\x1aJ\n\x0c\x44\x65tailsEntry\x12\x0b\n\x03key\x18\x01 \x01(\x03\x12)\n\x05value\x18\x02 \x01(\x0b\x32\x1a.slotyard.v1.OutcomeDetail:\x02\x38\x01\x42\x0e\n\x0c_resume_from\"\xab\x01\n\rOutcomeDetail\x12\x0e\n\x06reason\x18\x01 \x01(\t\x12\x0f\n\x07message\x18\x02 \x01(\t\x12\x16\n\texit_code\x18\x03 \x01(\x05H\x00\x88\x01\x01\x12\x0e\n\x06stderr\x18\x04 \x01(\t\x12\x0c\n\x04\x62lob\x18\x05 \x01(\t\x12\x0e\n\x06logged\x18\x06 \x01(\x08\x12\x11\n\tunstarted\x18\x07 \x01(\x08\x12\x12\n\nblob_bytes\x18\x08 \x01(\x03\x42\x0c\n\n_exit_code\">\n\x12\x43\x61ncelCallsRequest\x12\x0b\n\x03job\x18\x01 \x01(\x03\x12\r\n\x05\x63\x61lls\x18\x02 \x03(\x03\x12\x0c\n\x04kill\x18\x03 \x01(\x08\"(\n\x13\x43\x61ncelCallsResponse\x12\x11\n\twithdrawn\x18\x01 \x03(\x03\x32\xa0\x01\n\x05\x43\x61lls\x12\x45\n\x08\x45xchange\x12\x19.slotyard.v1.CallsRequest\x1a\x1a.slotyard.v1.CallsResponse(\x01\x30\x01\x12P\n\x0b\x43\x61ncelCalls\x12\x1f.slotyard.v1.CancelCallsRequest\x1a .slotyard.v1.CancelCallsResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -35,24 +36,24 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CALLSREQUEST_ANSWEREDENTRY']._serialized_options = b'8\001'
   _globals['_CALLSRESPONSE_DETAILSENTRY']._loaded_options = None
   _globals['_CALLSRESPONSE_DETAILSENTRY']._serialized_options = b'8\001'
-  _globals['_CALLSREQUEST']._serialized_start=41
-  _globals['_CALLSREQUEST']._serialized_end=300
-  _globals['_CALLSREQUEST_ANSWEREDENTRY']._serialized_start=253
-  _globals['_CALLSREQUEST_ANSWEREDENTRY']._serialized_end=300
-  _globals['_ATTACH']._serialized_start=302
-  _globals['_ATTACH']._serialized_end=341
-  _globals['_CALLEE']._serialized_start=343
-  _globals['_CALLEE']._serialized_end=380
-  _globals['_CALLSRESPONSE']._serialized_start=383
-  _globals['_CALLSRESPONSE']._serialized_end=638
-  _globals['_CALLSRESPONSE_DETAILSENTRY']._serialized_start=548
-  _globals['_CALLSRESPONSE_DETAILSENTRY']._serialized_end=622
-  _globals['_OUTCOMEDETAIL']._serialized_start=641
-  _globals['_OUTCOMEDETAIL']._serialized_end=812
-  _globals['_CANCELCALLSREQUEST']._serialized_start=814
-  _globals['_CANCELCALLSREQUEST']._serialized_end=876
-  _globals['_CANCELCALLSRESPONSE']._serialized_start=878
-  _globals['_CANCELCALLSRESPONSE']._serialized_end=918
-  _globals['_CALLS']._serialized_start=921
-  _globals['_CALLS']._serialized_end=1081
+  _globals['_CALLSREQUEST']._serialized_start=65
+  _globals['_CALLSREQUEST']._serialized_end=324
+  _globals['_CALLSREQUEST_ANSWEREDENTRY']._serialized_start=277
+  _globals['_CALLSREQUEST_ANSWEREDENTRY']._serialized_end=324
+  _globals['_ATTACH']._serialized_start=326
+  _globals['_ATTACH']._serialized_end=402
+  _globals['_CALLEE']._serialized_start=404
+  _globals['_CALLEE']._serialized_end=441
+  _globals['_CALLSRESPONSE']._serialized_start=444
+  _globals['_CALLSRESPONSE']._serialized_end=699
+  _globals['_CALLSRESPONSE_DETAILSENTRY']._serialized_start=609
+  _globals['_CALLSRESPONSE_DETAILSENTRY']._serialized_end=683
+  _globals['_OUTCOMEDETAIL']._serialized_start=702
+  _globals['_OUTCOMEDETAIL']._serialized_end=873
+  _globals['_CANCELCALLSREQUEST']._serialized_start=875
+  _globals['_CANCELCALLSREQUEST']._serialized_end=937
+  _globals['_CANCELCALLSRESPONSE']._serialized_start=939
+  _globals['_CANCELCALLSRESPONSE']._serialized_end=979
+  _globals['_CALLS']._serialized_start=982
+  _globals['_CALLS']._serialized_end=1142
 # @@protoc_insertion_point(module_scope)

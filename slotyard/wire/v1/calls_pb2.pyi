@@ -12,6 +12,7 @@ import collections.abc
 import google.protobuf.descriptor
 import google.protobuf.internal.containers
 import google.protobuf.message
+import slotyard.wire.v1.jobs_pb2
 import typing
 
 DESCRIPTOR: google.protobuf.descriptor.FileDescriptor
@@ -93,15 +94,22 @@ class Attach(google.protobuf.message.Message):
 
     JOB_FIELD_NUMBER: builtins.int
     PROTOCOL_FIELD_NUMBER: builtins.int
+    WAITER_FIELD_NUMBER: builtins.int
     job: builtins.int
     protocol: builtins.int
+    @property
+    def waiter(self) -> slotyard.wire.v1.jobs_pb2.Waiter:
+        """It waits while it has unanswered calls. A deadlock also cancels the job."""
+
     def __init__(
         self,
         *,
         job: builtins.int = ...,
         protocol: builtins.int = ...,
+        waiter: slotyard.wire.v1.jobs_pb2.Waiter | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "protocol", b"protocol"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["waiter", b"waiter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "protocol", b"protocol", "waiter", b"waiter"]) -> None: ...
 
 global___Attach = Attach
 

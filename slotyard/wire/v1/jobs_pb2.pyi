@@ -7,7 +7,8 @@ Every call needs the metadata `authorization: Bearer TOKEN`, with the token of a
 
 Status codes:
   INVALID_ARGUMENT     the request is malformed, or passes a limit that the message names
-  FAILED_PRECONDITION  no node or queue could ever run the job, or the job's state forbids the call
+  FAILED_PRECONDITION  no node or queue could ever run the job, the job's state forbids the call,
+                       or the wait is a deadlock
   NOT_FOUND            no such job, task, attempt or blob
   UNAUTHENTICATED      the token is missing or wrong
   UNAVAILABLE          the JobManager is down or restarting; try again
@@ -588,15 +589,49 @@ class GetJobRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ID_FIELD_NUMBER: builtins.int
+    WAITER_FIELD_NUMBER: builtins.int
     id: builtins.int
+    @property
+    def waiter(self) -> global___Waiter:
+        """For WaitJob and WatchJob."""
+
     def __init__(
         self,
         *,
         id: builtins.int = ...,
+        waiter: global___Waiter | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["id", b"id"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["waiter", b"waiter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "waiter", b"waiter"]) -> None: ...
 
 global___GetJobRequest = GetJobRequest
+
+@typing.final
+class Waiter(google.protobuf.message.Message):
+    """The task that a call waits from. If waiting tasks hold what the awaited job needs to start, the newest
+    such call ends with FAILED_PRECONDITION and a message that begins "deadlock:". It is ignored on a call
+    with a deadline, and if the cluster has no such slot.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    SLOT_FIELD_NUMBER: builtins.int
+    NODE_FIELD_NUMBER: builtins.int
+    job: builtins.int
+    """The task's SLOTYARD_JOB_ID, SLOTYARD_SLOT and SLOTYARD_NODE."""
+    slot: builtins.int
+    node: builtins.str
+    def __init__(
+        self,
+        *,
+        job: builtins.int = ...,
+        slot: builtins.int = ...,
+        node: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "node", b"node", "slot", b"slot"]) -> None: ...
+
+global___Waiter = Waiter
 
 @typing.final
 class JobStatus(google.protobuf.message.Message):
@@ -675,7 +710,6 @@ class JobStatus(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     LAST_PREEMPTION_FIELD_NUMBER: builtins.int
     APPLICATION_FIELD_NUMBER: builtins.int
-    PARENT_SLOT_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -697,8 +731,6 @@ class JobStatus(google.protobuf.message.Message):
     last_preemption: builtins.str
     application: builtins.str
     """The application that holds its resources."""
-    parent_slot: builtins.str
-    """As in JobSpec."""
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -751,10 +783,9 @@ class JobStatus(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         last_preemption: builtins.str = ...,
         application: builtins.str = ...,
-        parent_slot: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "parent_slot", b"parent_slot", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -1060,6 +1091,7 @@ class ReadLogsRequest(google.protobuf.message.Message):
     TAIL_FIELD_NUMBER: builtins.int
     RESUME_TOKEN_FIELD_NUMBER: builtins.int
     ALL_ATTEMPTS_FIELD_NUMBER: builtins.int
+    WAITER_FIELD_NUMBER: builtins.int
     id: builtins.int
     attempt: builtins.int
     """Unset: each task's latest attempt and, with `follow`, those that come after it."""
@@ -1075,6 +1107,10 @@ class ReadLogsRequest(google.protobuf.message.Message):
     def task(self) -> global___TaskSelector:
         """Unset: every task."""
 
+    @property
+    def waiter(self) -> global___Waiter:
+        """With `follow`."""
+
     def __init__(
         self,
         *,
@@ -1085,9 +1121,10 @@ class ReadLogsRequest(google.protobuf.message.Message):
         tail: builtins.int | None = ...,
         resume_token: builtins.bytes = ...,
         all_attempts: builtins.bool = ...,
+        waiter: global___Waiter | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_tail", b"_tail", "attempt", b"attempt", "tail", b"tail", "task", b"task"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_tail", b"_tail", "all_attempts", b"all_attempts", "attempt", b"attempt", "follow", b"follow", "id", b"id", "resume_token", b"resume_token", "tail", b"tail", "task", b"task"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_attempt", b"_attempt", "_tail", b"_tail", "attempt", b"attempt", "tail", b"tail", "task", b"task", "waiter", b"waiter"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_attempt", b"_attempt", "_tail", b"_tail", "all_attempts", b"all_attempts", "attempt", b"attempt", "follow", b"follow", "id", b"id", "resume_token", b"resume_token", "tail", b"tail", "task", b"task", "waiter", b"waiter"]) -> None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_attempt", b"_attempt"]) -> typing.Literal["attempt"] | None: ...
     @typing.overload

@@ -7,7 +7,8 @@ Every call needs the metadata `authorization: Bearer TOKEN`, with the token of a
 
 Status codes:
   INVALID_ARGUMENT     the request is malformed, or passes a limit that the message names
-  FAILED_PRECONDITION  no node or queue could ever run the job, or the job's state forbids the call
+  FAILED_PRECONDITION  no node or queue could ever run the job, the job's state forbids the call,
+                       or the wait is a deadlock
   NOT_FOUND            no such job, task, attempt or blob
   UNAUTHENTICATED      the token is missing or wrong
   UNAVAILABLE          the JobManager is down or restarting; try again
