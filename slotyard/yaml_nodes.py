@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from difflib import get_close_matches
 from pathlib import Path
@@ -14,6 +15,9 @@ from slotyard.errors import InvalidRequest
 
 _DEPTH: Final = 150
 _MERGE: Final = "tag:yaml.org,2002:merge"
+_BODY: Final = re.compile(r"[^ \t\r\n][^\r\n]*")
+"""A line after its indentation."""
+_UNESCAPED_TAB: Final = re.compile(r"(?<!\\)\t")
 
 
 @dataclass(frozen=True, slots=True)
@@ -68,7 +72,7 @@ def parse(text: str) -> list[Node]:
         raise YamlError(0, f"it passes the limit of {limits.YAML_BYTES:,} bytes on a YAML file")
     try:
         # The loader written in C would overflow the stack on deep nesting.
-        composed = list(yaml.compose_all(text, yaml.SafeLoader))
+        composed = list(yaml.compose_all(text, _Loader))
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error, text) from None
     except (ValueError, OverflowError):
@@ -82,6 +86,10 @@ def parse(text: str) -> list[Node]:
     converter = _Converter()
     documents = [converter.convert(node, 0) for node in composed]
     return [each for each in documents if not (isinstance(each, Scalar) and each.kind == "null")]
+
+
+def format_problem(file_name: str, line: int, message: str) -> str:
+    return f"{file_name}:{line}: {message}" if line else f"{file_name}: {message}"
 
 
 def suggest(word: str, known: list[str]) -> str:
@@ -119,6 +127,35 @@ def _whole_characters(text: str, line: int) -> str:
         return text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16")
     except UnicodeError:
         raise YamlError(line, "this line has an escape for half of a character") from None
+
+
+class _Loader(yaml.SafeLoader):
+    """Accepts what YAML allows and PyYAML does not: tabs other than as indentation, and a reused anchor."""
+
+    def __init__(self, text: str) -> None:
+        # The scanner sees spaces for the tabs within a line, and takes scalars' text from what was written.
+        super().__init__(_BODY.sub(lambda body: _UNESCAPED_TAB.sub(" ", body[0]), text))
+        self._written = text
+
+    def prefix(self, length: int = 1) -> str:
+        return self._written[self.index : self.index + length]
+
+    def scan_to_next_token(self) -> None:
+        while True:
+            super().scan_to_next_token()
+            end = self.index
+            while self._written.startswith((" ", "\t"), end):
+                end += 1
+            indents = not self.flow_level and self._written[end : end + 1] not in ("", "#", "\r", "\n")
+            if end == self.index or indents:
+                return
+            self.forward(end - self.index)
+
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
+        event = self.peek_event()  # type: ignore[no-untyped-call]
+        if not isinstance(event, yaml.AliasEvent):
+            self.anchors.pop(event.anchor, None)
+        return super().compose_node(parent, index)
 
 
 class _Converter:

@@ -31,7 +31,7 @@ def check(file: _File, json: Json = False, debug: Debug = False) -> None:
     if json:
         print_json({"file": str(file), "valid": loaded.config is not None, "problems": loaded.problems})
     else:
-        _print_problems(file, loaded.problems)
+        print_problems(file, loaded.problems)
         if loaded.config is None:
             say(f"{file} has {_tally(loaded.problems)}")
         else:
@@ -65,7 +65,7 @@ def apply(
     if json:
         print_json({"file": str(file), "applied": answer.applied, "problems": problems, "changes": changes})
     else:
-        _print_problems(file, problems)
+        print_problems(file, problems)
         if answer.applied:
             outcome = f"{_counted(len(changes), 'change')}:" if changes else "no changes"
             print(plain("\n  ".join([f"{file} is in force, with {outcome}", *changes])))
@@ -99,7 +99,7 @@ def show(
         say("no queues.yaml is in force: there is one queue, root.default, open to all and shared fairly")
 
 
-def _print_problems(file: Path, problems: Sequence[Problem]) -> None:
+def print_problems(file: Path, problems: Sequence[Problem]) -> None:
     for each in problems:
         complain("warning" if each.warning else "error", format_problem(str(file), each.line, each.message))
 

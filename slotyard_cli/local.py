@@ -14,7 +14,7 @@ from slotyard.files import lock_state_directory, write_private
 from slotyard.local_daemons import STOP_SECONDS, LocalDaemons
 from slotyard.wire.access import home, read_access
 from slotyard_cli.flags import Debug
-from slotyard_cli.terminal import complain, say
+from slotyard_cli.terminal import say
 
 
 def up(
@@ -59,7 +59,9 @@ def up(
 
 
 def down(debug: Debug = False) -> None:
-    """Stop the cluster that `up` started. Unfinished jobs and pods go on at the next `up`.
+    """Stop the cluster that `up` started. Unfinished jobs go on at the next `up`.
+
+    So do pods, except that a running one with `restartPolicy: Never` has then failed.
 
     Example: slotyard down
     """
@@ -75,12 +77,12 @@ def down(debug: Debug = False) -> None:
 
 
 def _check_queues(file: Path) -> None:
-    from jobmanager.config.loading import format_problem, load
+    from jobmanager.config.loading import load
     from slotyard.yaml_nodes import read_text
+    from slotyard_cli.configuring import print_problems
 
     loaded = load(read_text(file.expanduser()))
-    for each in loaded.problems:
-        complain("warning" if each.warning else "error", format_problem(str(file), each.line, each.message))
+    print_problems(file, loaded.problems)
     if loaded.config is None:
         raise InvalidRequest(f"{file} has errors, so nothing was started")
 

@@ -14,7 +14,7 @@ from jobmanager.config.sections import Keys, Section, peek
 from jobmanager.core.config import DEFAULT_PARTITION, Config, PartitionConfig
 from jobmanager.core.names import printable, quoted
 from slotyard import limits, yaml_nodes
-from slotyard.yaml_nodes import Items, Node, Pairs, Scalar
+from slotyard.yaml_nodes import Items, Node, Pairs, Scalar, format_problem
 
 __all__ = ["Loaded", "Problem", "format_problem", "load"]
 
@@ -46,10 +46,6 @@ def load(text: str) -> Loaded:
     document = _only_document(text, report)
     config = _read_file(Section(document, _FILE, "the file", report)) if document else None
     return Loaded(None if report.errors else config, report.problems())
-
-
-def format_problem(file_name: str, line: int, message: str) -> str:
-    return f"{file_name}:{line}: {message}" if line else f"{file_name}: {message}"
 
 
 def _only_document(text: str, report: Report) -> Node | None:

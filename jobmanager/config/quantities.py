@@ -27,10 +27,6 @@ class InvalidQuantity(InvalidRequest):
     """Its message follows the name of the key, as in: is "4GB", which is not a quantity."""
 
 
-class QuantityOverflow(InvalidQuantity):
-    pass
-
-
 @dataclass(frozen=True, slots=True)
 class Written:
     """The amounts of one resource map that could be read."""
@@ -49,7 +45,7 @@ def parse_quantity(resource: str, text: str) -> int:
         raise InvalidQuantity(f"is {found}{_advice(resource, text.strip())}")
     digits = match[1].lstrip("0") or "0"
     if len(digits) > len(str(_LARGEST)) or int(digits) * units[match[2]] > _LARGEST:
-        raise QuantityOverflow(
+        raise InvalidQuantity(
             f"is {quoted(text)}, which passes the limit of 2^63 - 1\nleave it out for no limit"
         )
     return int(digits) * units[match[2]]

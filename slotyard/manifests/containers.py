@@ -60,12 +60,11 @@ def _container(fields: Fields, metadata: Fields, init: bool) -> Container:
         fields.note("image", "no image is pulled: commands run directly on the node, with what it has")
     if not command and "command" not in fields:
         fields.note("", f"container {name} has no command, so it only holds its resources")
-    elif command and not command[0]:
-        fields.error("command", "the command's first word is empty")
     if directory and not directory.startswith("/"):
         fields.error("workingDir", "workingDir must be an absolute path on the node")
     for port in fields.children("ports", "a port"):
-        port.refuse("hostPort", "remove it, since a command listens on its node's ports anyway")
+        if port.text("hostPort") != "0":  # Kubernetes' way to say none.
+            port.refuse("hostPort", "remove it, since a command listens on its node's ports anyway")
     if not init:
         fields.refuse("restartPolicy", "set it for the whole pod")
     sidecar = init and "restartPolicy" in fields and bool(fields.choice("restartPolicy", ["Always"]))
@@ -77,11 +76,21 @@ def _container(fields: Fields, metadata: Fields, init: bool) -> Container:
         fields.findings.spend(fields.line(), sum(map(len, [*argv, *env.values()])))
     except InvalidRequest as error:
         fields.error("", str(error))
+    else:
+        if not argv[0]:
+            cause = f"{command[0][:80]} leaves it so; set the variable, or " if command[0] else ""
+            fields.error("command", f"the command's first word is empty: {cause}start with the program")
     return container
 
 
 def _environment(container: Fields, metadata: Fields) -> tuple[Variable, ...]:
-    container.refuse("envFrom", _GIVE_A_VALUE)
+    sources = container.children("envFrom", "a source", ("prefix", "configMapRef", "secretRef"))
+    if all(
+        _is_optional(each.child("secretRef" if "secretRef" in each else "configMapRef")) for each in sources
+    ):
+        container.ignore(["envFrom"])
+    else:
+        container.refuse("envFrom", _GIVE_A_VALUE)
     variables = []
     for fields in container.children("env", "a variable", ("name", "value", "valueFrom")):
         name, source = fields.required("name"), fields.child("valueFrom", _SOURCES)
@@ -94,11 +103,15 @@ def _environment(container: Fields, metadata: Fields) -> tuple[Variable, ...]:
         elif "fieldRef" in source:
             variables.append(_from_field(name, source.child("fieldRef"), metadata))
         for kind in _SOURCES[1:]:
-            if source.child(kind).text("optional").lower() == "true":
+            if _is_optional(source.child(kind)):
                 source.ignore([kind])
             else:
                 source.refuse(kind, _GIVE_A_VALUE)
     return tuple(variables)
+
+
+def _is_optional(reference: Fields) -> bool:
+    return reference.text("optional").lower() == "true"
 
 
 def _from_field(name: str, reference: Fields, metadata: Fields) -> Variable:

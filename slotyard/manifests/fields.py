@@ -152,19 +152,16 @@ class Fields:
             self.findings.error(node.line, f"{what} must be text; put it in quotes")
             return ""
         self.findings.spend(node.line, len(node.text))
-        with suppress(UnicodeError):
-            # JSON writes some characters as two escapes, which the YAML parser leaves apart.
-            text = node.text.encode("utf-16", "surrogatepass").decode("utf-16")
-            if "\0" not in text:
-                return text
-        self.findings.error(node.line, f"{what} holds a NUL, or an escape that is not a character")
-        return ""
+        if "\0" in node.text:
+            self.findings.error(node.line, f"{what} holds a NUL")
+            return ""
+        return node.text
 
 
 def documents(text: str) -> list[Node]:
     with suppress(ValueError, RecursionError):
         json.loads(text)
-        text = text.replace("\t", " ")  # JSON may be indented with tabs, and YAML may not.
+        text = text.replace("\t", " ")  # JSON may open with a tab, and YAML may not.
     return yaml_nodes.parse(text)
 
 

@@ -11,7 +11,7 @@ from slotyard.manifests.constraints import read_constraints
 from slotyard.manifests.containers import read_containers
 from slotyard.manifests.fields import Fields, Findings, documents
 from slotyard.manifests.model import PODS, AskSpec, RestartPolicy, Template, Workload
-from slotyard.yaml_nodes import Node, Pairs, YamlError, suggest
+from slotyard.yaml_nodes import Node, Pairs, YamlError, format_problem, suggest
 
 _VERSIONS: Final = {"Pod": "v1", "Deployment": "apps/v1"}
 _OTHER_WORKLOADS: Final = (
@@ -64,26 +64,26 @@ def read_manifests(text: str, file: str) -> ManifestFile:
         findings.error(error.line, str(error))
     if not workloads and not findings.errors:
         findings.error(0, "it has no Pod and no Deployment")
-
-    def located(line: int, message: str) -> str:
-        return f"{file}:{line}: {message}" if line else f"{file}: {message}"
-
-    if errors := [located(*each) for each in sorted(findings.errors, key=lambda each: each[0])]:
+    if errors := [format_problem(file, *each) for each in sorted(findings.errors, key=lambda each: each[0])]:
         more = [f"and {len(errors) - _ERRORS_SHOWN:,} more"] * (len(errors) > _ERRORS_SHOWN)
         raise InvalidRequest("\n".join(errors[:_ERRORS_SHOWN] + more))
-    notes = [located(line, note) for note, line in sorted(findings.notes.items(), key=lambda each: each[1])]
+    noted = sorted(findings.notes.items(), key=lambda each: each[1])
+    notes = [format_problem(file, line, note) for note, line in noted]
     if ignored := sorted(findings.ignored.items(), key=lambda each: each[1]):
         notes.append(f"{file}: ignored: " + ", ".join(f"{key} (line {line})" for key, line in ignored))
     return ManifestFile(list(workloads.values()), notes[-_ERRORS_SHOWN:])
 
 
-def _read_object(findings: Findings, node: Node, workloads: dict[str, Workload]) -> None:
+def _read_object(findings: Findings, node: Node, workloads: dict[str, Workload], implied: str = "") -> None:
+    """The items of a PodList or a DeploymentList may leave out the kind and version, which it implies."""
     fields = Fields(findings, node, "a manifest", None, node.line)
-    kind = fields.required("kind") if isinstance(node, Pairs) else ""
+    kind = (fields.text("kind") or implied or fields.required("kind")) if isinstance(node, Pairs) else ""
     if kind in ("List", "PodList", "DeploymentList"):
         for item in fields.items("items"):
-            _read_object(findings, item, workloads)
+            _read_object(findings, item, workloads, kind.removesuffix("List"))
     elif kind in _VERSIONS:
+        if fields.text("apiVersion", _VERSIONS.get(implied, "")).strip() != _VERSIONS[kind]:
+            fields.error("apiVersion", f'a {kind} needs "apiVersion: {_VERSIONS[kind]}"')
         known = ("apiVersion", "kind", "metadata", "spec", "status")
         workload = _workload(Fields(findings, node, f"a {kind}", known, node.line), kind)
         if workload.own_name and workloads.setdefault(workload.name, workload) is not workload:
@@ -97,8 +97,6 @@ def _read_object(findings: Findings, node: Node, workloads: dict[str, Workload])
 
 
 def _workload(fields: Fields, kind: str) -> Workload:
-    if fields.text("apiVersion").strip() != _VERSIONS[kind]:
-        fields.error("apiVersion", f'a {kind} needs "apiVersion: {_VERSIONS[kind]}"')
     metadata = fields.child("metadata", _METADATA)
     name, namespace = metadata.required("name"), metadata.text("namespace") or "default"
     for key, value, pattern, rule in (
@@ -141,7 +139,6 @@ def _template(pod: Fields, namespace: str, policies: list[RestartPolicy]) -> Tem
     init, containers, request = read_containers(spec, metadata)
     tags = {f"kubernetes.io/label/{name}": labels.text(name) for name in labels.names()}
     tags |= {"kubernetes.io/meta/namespace": namespace, **read_constraints(spec)}
-    # The core would clear a required node whatever the queues' guarantees, which is meant for system pods.
     if spec.choice("preemptionPolicy", ["PreemptLowerPriority", "Never"]) == "Never":
         tags["slotyard/allow-preempt-other"] = "false"
     if (

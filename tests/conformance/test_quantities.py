@@ -1,6 +1,6 @@
 import pytest
 
-from jobmanager.config.quantities import InvalidQuantity, QuantityOverflow, parse_quantity
+from jobmanager.config.quantities import InvalidQuantity, parse_quantity
 from tests.conformance.cases import cases
 
 
@@ -11,4 +11,4 @@ def test_quantity(case):
         return
     with pytest.raises(InvalidQuantity) as raised:
         parse_quantity(case["resource"], case["text"])
-    assert ("overflow" if raised.type is QuantityOverflow else "invalid") == case["error"]
+    assert ("overflow" if "passes the limit" in str(raised.value) else "invalid") == case["error"]

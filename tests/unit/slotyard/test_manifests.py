@@ -31,6 +31,10 @@ def errors(text):
     return str(caught.value).splitlines()
 
 
+def without_kind(manifest):
+    return {key: manifest[key] for key in ("metadata", "spec")}
+
+
 def node_affinity(*terms):
     return {
         "nodeAffinity": {REQUIRED: {"nodeSelectorTerms": [{"matchExpressions": [term]} for term in terms]}}
@@ -60,6 +64,9 @@ def test_the_example_pod():
         lambda text: json.dumps(yaml.safe_load(text), indent="\t"),
         lambda text: yaml.safe_dump({"apiVersion": "v1", "kind": "List", "items": [yaml.safe_load(text)]}),
         lambda text: f"{text}---\nkind: Service\nspec: {{ports: [{{port: 80}}]}}\n",
+        lambda text: json.dumps({"kind": "PodList", "items": [without_kind(yaml.safe_load(text))]}),
+        lambda text: text.replace("image:", "ports: [{hostPort: 0}]\n      image:"),
+        lambda text: text.replace("image:", "envFrom: [{secretRef: {optional: true}}]\n      image:"),
         lambda text: text.replace("500m", "0.5").replace("1024M", '"1.024e9"'),
     ],
 )
@@ -240,6 +247,10 @@ DOUBLING = [{"name": "A", "value": "xx"}, *[{"name": "A", "value": "$(A)$(A)"}] 
         (deployment("d", -1), "whole number from 0"),
         (pod("p", container("true", workingDir="here")), "absolute path"),
         (pod("p", container("a\0b")), "NUL"),
+        (pod("p", container(command=[""])), "first word is empty"),
+        (pod("p", container(command=["$(W)", "ls"], env=[{"name": "W"}])), "empty: $(W) leaves it so"),
+        ({"kind": "List", "items": [without_kind(pod("p"))]}, "needs a kind"),
+        (pod("p") | {"apiVersion": None}, 'needs "apiVersion: v1"'),
         (pod("p", container("true", env=DOUBLING)), "pass the limit"),
         (pod("p", container("true", envFrom=[{"secretRef": {"name": "s"}}])), "envFrom cannot be honoured"),
         (pod("p", container(ports=[{"hostPort": 80}])), "hostPort cannot be honoured"),
