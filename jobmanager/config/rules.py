@@ -6,7 +6,7 @@ from typing import Final
 
 from jobmanager.config.queues import TreeReader
 from jobmanager.config.sections import Keys, Section
-from jobmanager.core import names
+from jobmanager.core import names, patterns
 from jobmanager.core.config import RECOVERY_QUEUE, ROOT, Filter, Rule
 from jobmanager.core.names import quoted
 from jobmanager.core.placement import DYNAMIC_DEPTH, is_full_path
@@ -107,9 +107,7 @@ def _read_entries(section: Section, kind: str, legal: re.Pattern[str]) -> tuple[
     if names.is_pattern(entries):
         if fault := _fault_in_pattern(entries[0]):
             hint = 'for everyone, write ".*"' if entries[0] == "*" else 'write one like "^ml-.*$", or names'
-            section.refuse(
-                key, f"has {quoted(entries[0])}, which is not a regular expression: {fault}\n{hint}"
-            )
+            section.refuse(key, f"has {quoted(entries[0])}, which {fault}\n{hint}")
         return entries
     for entry in entries:
         if legal.fullmatch(entry):
@@ -124,12 +122,14 @@ def _read_entries(section: Section, kind: str, legal: re.Pattern[str]) -> tuple[
 
 def _fault_in_pattern(text: str) -> str:
     if len(text) > _PATTERN_LENGTH:
-        return f"it passes the limit of {_PATTERN_LENGTH:,} characters"
+        return f"passes the limit of {_PATTERN_LENGTH:,} characters"
     try:
         with warnings.catch_warnings():
             # Python warns of syntax that it reads otherwise than its writer is likely to mean.
             warnings.simplefilter("error", FutureWarning)
-            names.pattern(text)
+            patterns.compiled(text)
+    except patterns.Unsupported as error:
+        return str(error)
     except (re.error, FutureWarning, OverflowError, RecursionError, ValueError) as error:
-        return names.printable(str(error))
+        return f"is not a regular expression: {names.printable(str(error))}"
     return ""

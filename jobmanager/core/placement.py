@@ -9,7 +9,7 @@ from difflib import get_close_matches
 from itertools import islice
 from typing import Final, Protocol
 
-from jobmanager.core import names
+from jobmanager.core import names, patterns
 from jobmanager.core.config import DEFAULT_QUEUE, RECOVERY_QUEUE, ROOT, Filter, Rule
 from jobmanager.core.names import quoted
 
@@ -142,7 +142,7 @@ def _passes(screen: Filter, applicant: Applicant) -> bool:
 
 def _matches(entries: tuple[str, ...], candidates: tuple[str, ...], legal: re.Pattern[str]) -> bool:
     if names.is_pattern(entries):
-        return any(names.pattern(entries[0]).search(each) for each in candidates)
+        return any(patterns.search(entries[0], each) for each in candidates)
     return any(each in entries and legal.fullmatch(each) for each in candidates)
 
 

@@ -222,6 +222,7 @@ ONE_ERROR = [
     (rules("{name: fixed, value: root.a, parent: {name: user}}"), "cannot have a parent"),
     (rules("{name: user, filter: {users: ['*']}}"), 'for everyone, write ".*"'),
     (rules("{name: user, filter: {users: ['[[x]']}}"), "not a regular expression"),
+    (rules(r"{name: user, filter: {users: ['(a)\1']}}"), "takes no back-reference"),
 ]
 
 
