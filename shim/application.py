@@ -49,6 +49,8 @@ class Application:
         """Their lineages."""
         self._past_reserving = not self.spec.task_groups
         self._over = self._deleted = self._timed_out = False
+        self._refusal = ""
+        """The cause of a rejection that was passed over, which then explains a rejected ask."""
         emit(Moved(self.spec.id, "", self.state, ""))
         for pod in self._placeholder_pods():
             self._placeholders[pod.key] = Task(pod, emit, placeholder=True)
@@ -82,6 +84,7 @@ class Application:
             self._await_release(allocation, None)
             return
         task.allocate(allocation)
+        self._refusal = ""
         if not task.placeholder:
             self._held.pop(allocation.key, None)
             self._past_reserving = True
@@ -115,6 +118,7 @@ class Application:
         task = self._task(key)
         if task is None or task.state is not TaskState.SCHEDULING:
             return
+        reason = self._refusal or reason
         task.move(TaskState.PENDING, reason)
         if task.placeholder:
             self._fail(reason)
@@ -135,7 +139,8 @@ class Application:
     def rejected(self, reason: str) -> None:
         if self.state is not _State.SUBMITTED:
             return
-        if self._holds_allocations():  # The core has it already, from a first pod that has since gone.
+        if self._is_placed():  # The core may have it under the user of a first pod that has since gone.
+            self._refusal = "" if self._holds_allocations() else reason
             self.accepted()
             return
         for task in list(self.pods.values()):
@@ -165,7 +170,7 @@ class Application:
             self._move(_State.COMPLETED if self.state is _State.COMPLETING else _State.FAILED)
 
     def _found(self) -> None:
-        if not self._holds_allocations():
+        if not self._is_placed():
             if self._releasing:
                 return
             # The core may still have an idle one of this id, in another queue or for another user.
@@ -239,6 +244,10 @@ class Application:
 
     def _task(self, key: str) -> Task | None:
         return self.pods.get(key) or self._placeholders.get(key)
+
+    def _is_placed(self) -> bool:
+        """If so it keeps its queue, which may since have closed to new applications."""
+        return self._holds_allocations() or any(task.pod.admitted for task in self.pods.values())
 
     def _holds_allocations(self) -> bool:
         return any(task.allocation for task in (*self.pods.values(), *self._placeholders.values()))

@@ -5,6 +5,7 @@ connection, a restart of the JobManager and a restart of the shim all take the s
 """
 
 import asyncio
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -27,6 +28,8 @@ log = structlog.get_logger()
 
 _FIRST_PAUSE: Final = 0.02
 _LONGEST_PAUSE: Final = 1.0
+_LASTING_SECONDS: Final = 5.0
+"""A registration that ends sooner counts as a failed attempt, so that a recurring fault is no busy loop."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,12 +55,14 @@ class _Shim:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._has_registered = False
+        self._registered_at: float | None = None
         self._pause = _FIRST_PAUSE
         self._last_cause = ""
 
     async def run(self) -> None:
         """Before the first registration, a wrong access file or cluster id is an error."""
         while True:
+            self._registered_at = None
             try:
                 # Read each time, since the JobManager may not have written it yet, or may have moved.
                 await self._attempt(find_access(self._settings.access_file, self._settings.address))
@@ -65,9 +70,14 @@ class _Shim:
                 mistaken = isinstance(error, PermissionDenied | InvalidRequest) and not self._has_registered
                 if mistaken or isinstance(error, _Superseded):
                     raise
-                if (cause := str(error).partition("\n")[0]) != self._last_cause:
-                    log.warning("shim_disconnected", cause=cause)
-                self._last_cause = cause
+                cause = str(error).partition("\n")[0]
+            else:
+                cause = "the JobManager has closed a stream"
+            if self._registered_at and time.monotonic() - self._registered_at >= _LASTING_SECONDS:
+                self._pause, self._last_cause = _FIRST_PAUSE, ""
+            if cause != self._last_cause:
+                log.warning("shim_disconnected", cause=cause)
+            self._last_cause = cause
             await asyncio.sleep(self._pause)
             self._pause = min(self._pause * 1.2, _LONGEST_PAUSE)
 
@@ -83,7 +93,7 @@ class _Shim:
                 await backend.recover(context)
                 link.hear(replay, replay=True)
                 log.info("shim_registered", cluster_id=cluster_id, allocations=len(replay.new))
-                self._has_registered, self._pause, self._last_cause = True, _FIRST_PAUSE, ""
+                self._has_registered, self._registered_at = True, time.monotonic()
                 await first_to_end(link.run(), backend.run(), _carry_out(context, due, link, backend))
             except grpc.RpcError as error:
                 if error.code() is grpc.StatusCode.ABORTED:

@@ -12,6 +12,8 @@ class Pod:
     name: str
     application: ApplicationSpec
     ask: AskSpec
+    admitted: bool = False
+    """Its application was accepted in an earlier registration."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -7,12 +7,15 @@ from dataclasses import dataclass, field
 from itertools import count
 from typing import Final
 
+from jobmanager.execution.graph import JobSummary
+from jobmanager.execution.plan import JobId
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.records import Erased, Stored
 from slotyard import limits
 from slotyard.errors import NotFound, Refused
 from slotyard.manifests.encoding import decode, encode
 from slotyard.manifests.model import FINAL_PHASES, PODS, Phase, Workload
+from slotyard.states import ENDED, JobState
 from slotyard.wire.v1 import shim_pb2 as pb
 
 _MANIFEST: Final = "manifest"
@@ -55,9 +58,16 @@ class ManifestStore:
             self._put(decode(stored.workload), stored)
         for key, data in (await journal.read(lambda reader: reader.documents(_POD))).items():
             self._owners[key].pods[key].ParseFromString(data)
+            for run in self._owners[key].pods[key].containers:
+                if not run.HasField("outcome") and not self._follow(key, run.job):
+                    await self._catch_up(key, run.job)
 
     def find_pod(self, key: str) -> tuple[Manifest, pb.PodStatus] | None:
         return (self._owners[key], self._owners[key].pods[key]) if key in self._owners else None
+
+    def find_run(self, key: str, job: int) -> pb.Binding | None:
+        found = self.find_pod(key)
+        return next((each for each in found[1].containers if each.job == job), None) if found else None
 
     def apply(self, workloads: Sequence[Workload], user: str) -> list[str]:
         """All of them or none. Returns how each has changed."""
@@ -95,6 +105,8 @@ class ManifestStore:
         return names
 
     def record_run(self, status: pb.PodStatus, node: str, binding: pb.Binding) -> None:
+        if self.find_run(status.key, binding.job):
+            return
         others = [
             each
             for each in status.containers
@@ -103,7 +115,8 @@ class ManifestStore:
         del status.containers[:]
         status.containers.extend([*others, binding])
         status.node, status.phase = node, Phase.RUNNING
-        self._write(Stored(_POD, status.key, status.SerializeToString()))
+        self._save(status)
+        self._follow(status.key, binding.job)
 
     def report(self, reports: Sequence[pb.PodStatus]) -> None:
         for report in reports:
@@ -112,7 +125,7 @@ class ManifestStore:
                 status.phase, status.message = report.phase, report.message[:_MESSAGE_CHARACTERS]
                 status.node = report.node or (status.node if final else "")
                 if final:
-                    self._write(Stored(_POD, status.key, status.SerializeToString()))
+                    self._save(status)
         self._tell_waiters()
 
     @contextmanager
@@ -128,6 +141,34 @@ class ManifestStore:
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._news.wait()
+
+    def _follow(self, key: str, job: int) -> bool:
+        """Records the job's outcome in the commit that ends it. False if it has ended already."""
+        live = self._runtime.dispatcher.jobs.get(JobId(job))
+        if live is None or live.ended:
+            return False
+
+        def on_state(_: JobId, state: JobState, at: float) -> None:
+            if state in ENDED:
+                self._record_outcome(key, job, _outcome_of(live.summary()))
+
+        live.graph.add_listener(on_state)
+        return True
+
+    async def _catch_up(self, key: str, job: int) -> None:
+        """For a job that ended during recovery, when nothing else commits yet and nothing is pruned."""
+        await self._runtime.commit()
+        summary = await self._runtime.journal.read(lambda reader: reader.summary(job))
+        unknown = pb.RunOutcome(message=f"job {job} has ended and left the history")
+        self._record_outcome(key, job, _outcome_of(summary) if summary else unknown)
+
+    def _record_outcome(self, key: str, job: int, outcome: pb.RunOutcome) -> None:
+        if run := self.find_run(key, job):
+            run.outcome.CopyFrom(outcome)
+            self._save(self._owners[key].pods[key])
+
+    def _save(self, status: pb.PodStatus) -> None:
+        self._write(Stored(_POD, status.key, status.SerializeToString()))
 
     def _apply(self, workload: Workload, data: bytes, user: str) -> str:
         old = self.manifests.get(workload.name)
@@ -171,6 +212,14 @@ class ManifestStore:
     def _tell_waiters(self) -> None:
         self._news.set()
         self._news = asyncio.Event()
+
+
+def _outcome_of(job: JobSummary) -> pb.RunOutcome:
+    if job.state is JobState.FINISHED:
+        return pb.RunOutcome(succeeded=True, message="exit code 0")
+    # The lines after the first offer flags of `slotyard run`.
+    cause = job.failures[0].message if job.failures else job.error
+    return pb.RunOutcome(message=cause.partition("\n")[0][:_MESSAGE_CHARACTERS])
 
 
 def _was_turned_away(manifest: Manifest) -> bool:

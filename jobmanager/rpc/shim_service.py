@@ -1,7 +1,10 @@
 """The Shim service: passes manifests down to the standalone shim, and runs its containers as jobs."""
 
+from dataclasses import replace
+
 import grpc
 
+from jobmanager.execution.plan import JobPlan
 from jobmanager.rpc.contexts import Call, Stream, as_status
 from jobmanager.rpc.manifest_store import Manifest, ManifestStore, Watcher
 from jobmanager.rpc.manifests_service import ManifestsService
@@ -36,7 +39,7 @@ class ShimService(shim_pb2_grpc.ShimServicer):
         with self._store.watching() as watcher:
             changes = self._changes(watcher)
             pods = (pod for manifest in self._store.manifests.values() for pod in manifest.pods.values())
-            changes.pods.extend(pod for pod in pods if pod.containers or pod.phase in FINAL_PHASES)
+            changes.pods.extend(pod for pod in pods if pod.phase != Phase.NEW)
             while True:
                 await self._runtime.durable()
                 await context.write(changes)
@@ -53,8 +56,7 @@ class ShimService(shim_pb2_grpc.ShimServicer):
             if allocation.ask.key != request.pod or request.run < 0:
                 raise InvalidRequest("the allocation must be the pod's, and the run 0 or more")
             manifest, status = found
-            spec = _job_spec(manifest, status.name, request.container, allocation.node.id)
-            plan, stored = plan_new(spec, manifest.stored.user), spec.SerializeToString()
+            plan, stored = _job(manifest, status.name, request.container, allocation.node.id)
         with self._runtime.event() as now:
             job = self._dispatcher.bind(allocation, request.container, request.run, plan, stored, now)
         binding = pb.Binding(
@@ -64,6 +66,14 @@ class ShimService(shim_pb2_grpc.ShimServicer):
         self._store.record_run(status, allocation.node.id, binding)
         await self._runtime.durable()
         return binding
+
+    async def WaitRun(self, request: pb.WaitRunRequest, context: Call) -> pb.RunOutcome:
+        await self._runtime.until(request.job, lambda: request.job not in self._dispatcher.jobs)
+        await self._runtime.durable()
+        async with as_status(context):
+            if (run := self._store.find_run(request.pod, request.job)) is None:
+                raise NotFound("the pod has gone, or has had a later run")
+        return run.outcome
 
     async def ListBindings(self, request: pb.ListBindingsRequest, context: Call) -> pb.ListBindingsResponse:
         bindings = [
@@ -91,7 +101,8 @@ class ShimService(shim_pb2_grpc.ShimServicer):
         )
 
 
-def _job_spec(manifest: Manifest, pod: str, name: str, node: str) -> jobs_pb2.JobSpec:
+def _job(manifest: Manifest, pod: str, name: str, node: str) -> tuple[JobPlan, bytes]:
+    """The plan, and the JobSpec to journal."""
     template = manifest.workload.template
     found = [each for each in (*template.init_containers, *template.containers) if each.name == name]
     if not found:
@@ -100,9 +111,13 @@ def _job_spec(manifest: Manifest, pod: str, name: str, node: str) -> jobs_pb2.Jo
     fields = {"metadata.name": own_name, "metadata.namespace": namespace, "spec.nodeName": node}
     argv, env = expand(found[0], fields)
     vertex = jobs_pb2.Vertex(
-        command=jobs_pb2.Command(argv=argv),
+        command=jobs_pb2.Command(argv=found[0].argv),
         resources=resources_to_wire(Resources(template.ask.resources)),
         ending=jobs_pb2.Ending(grace=duration(template.grace)),
         surroundings=jobs_pb2.Surroundings(directory=found[0].directory, env=env),
     )
-    return jobs_pb2.JobSpec(name=f"{own_name}/{name}", vertices=[vertex])
+    spec = jobs_pb2.JobSpec(name=f"{own_name}/{name}", vertices=[vertex])
+    # Listings show the command as it was written, since they never show the environment.
+    label = plan_new(spec, manifest.stored.user).label
+    spec.vertices[0].command.argv[:] = argv
+    return replace(plan_new(spec, manifest.stored.user), label=label), spec.SerializeToString()

@@ -111,12 +111,13 @@ class Standalone:
             self._context.remove_pod(key)
         ended = {status.key for status in changes.pods if status.phase in FINAL_PHASES}
         started = {status.key for status in changes.pods if status.containers}
+        admitted = {status.key for status in changes.pods}
         for workload, _ in applied:
             self._keys[workload.name], template = wanted[workload.name], workload.template
             for key, name in wanted[workload.name].items():
                 if key not in known[workload.name] and key not in ended:
                     self._live[key] = _Live(template, key in started)
-                    self._context.add_pod(Pod(key, name, template.application, template.ask))
+                    self._context.add_pod(Pod(key, name, template.application, template.ask, key in admitted))
 
     def _start(self, pod: _Live, allocation: Allocation) -> None:
         key, earlier = allocation.key, self._earlier_runs.pop(allocation.uuid, {})

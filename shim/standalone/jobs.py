@@ -6,9 +6,14 @@ from typing import Final, NamedTuple
 import grpc
 
 from slotyard.wire.channels import Metadata
-from slotyard.wire.v1 import jobs_pb2, jobs_pb2_grpc, shim_pb2, shim_pb2_grpc
+from slotyard.wire.v1 import shim_pb2, shim_pb2_grpc
 
 _BINDS_AT_ONCE: Final = 64
+_REFUSALS: Final = (
+    grpc.StatusCode.INVALID_ARGUMENT,
+    grpc.StatusCode.FAILED_PRECONDITION,
+    grpc.StatusCode.RESOURCE_EXHAUSTED,
+)
 
 
 class Outcome(NamedTuple):
@@ -16,10 +21,13 @@ class Outcome(NamedTuple):
     message: str
 
 
+class CannotStart(Exception):
+    """The JobManager refuses one container. Asking again would not help, and other pods are not concerned."""
+
+
 class Jobs:
     def __init__(self, channel: grpc.aio.Channel, metadata: Metadata) -> None:
         self._shim: shim_pb2_grpc.ShimAsyncStub = shim_pb2_grpc.ShimStub(channel)  # type: ignore[assignment]
-        self._jobs: jobs_pb2_grpc.JobsAsyncStub = jobs_pb2_grpc.JobsStub(channel)  # type: ignore[assignment]
         self._metadata = metadata
         self._turns = asyncio.Semaphore(_BINDS_AT_ONCE)
 
@@ -30,19 +38,19 @@ class Jobs:
             async with self._turns:
                 return (await self._shim.Bind(request, metadata=self._metadata)).job
         except grpc.RpcError as error:
+            if error.code() in _REFUSALS:
+                raise CannotStart(f"container {container} cannot start: {error.details()}") from None
             if error.code() is not grpc.StatusCode.NOT_FOUND:
                 raise
             return None
 
-    async def outcome(self, job: int) -> Outcome:
+    async def outcome(self, pod: str, job: int) -> Outcome | None:
+        """None if the pod has gone."""
+        request = shim_pb2.WaitRunRequest(pod=pod, job=job)
         try:
-            status = await self._jobs.WaitJob(jobs_pb2.GetJobRequest(id=job), metadata=self._metadata)
+            ended = await self._shim.WaitRun(request, metadata=self._metadata)
         except grpc.RpcError as error:
             if error.code() is not grpc.StatusCode.NOT_FOUND:
                 raise
-            return Outcome(False, error.details() or "")
-        if status.state == jobs_pb2.JOB_STATE_FINISHED:
-            return Outcome(True, "exit code 0")
-        # The lines after the first offer flags of `slotyard run`.
-        cause = status.failures[0].message if status.failures else status.error
-        return Outcome(False, cause.partition("\n")[0])
+            return None
+        return Outcome(ended.succeeded, ended.message)

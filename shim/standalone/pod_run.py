@@ -3,12 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Mapping
-from typing import Final, NamedTuple
+from typing import Final, NamedTuple, NoReturn
 
 import structlog
 
 from shim.messages import Allocation
-from shim.standalone.jobs import Jobs, Outcome
+from shim.standalone.jobs import CannotStart, Jobs, Outcome
 from shim.standalone.restarts import BackOff, runs_again
 from slotyard.daemon import first_to_end
 from slotyard.errors import Refused
@@ -48,7 +48,11 @@ class PodRun:
         steps = self._template.init_containers
         ready = {each.name: asyncio.Event() for each in steps if each.sidecar and each.argv}
         sidecars = [self._sidecar(each, ready[each.name]) for each in steps if each.name in ready]
-        await first_to_end(self._main(ready), *sidecars)
+        try:
+            await first_to_end(self._main(ready), *sidecars)
+        except CannotStart as error:
+            log.warning("container_refused", pod=self._allocation.key, cause=str(error))
+            return Outcome(False, str(error))
         return self._outcome
 
     async def _main(self, ready: Mapping[str, asyncio.Event]) -> None:
@@ -81,7 +85,7 @@ class PodRun:
         back_off, run = BackOff(), await self._latest(container)
         while True:
             since = time.monotonic()
-            outcome = await self._jobs.outcome(run.job)
+            outcome = await self._jobs.outcome(self._allocation.key, run.job) or await self._gone()
             message = f"container {container.name} ended: {outcome.message}"
             log.info("container_ended", pod=self._allocation.key, job=run.job, outcome=outcome.message)
             if not runs_again(policy, outcome.succeeded):
@@ -102,13 +106,18 @@ class PodRun:
         job = await self._jobs.start(allocation.uuid, allocation.key, container.name, number)
         if job is None:
             self.has_started = bool(self._runs)
-            # The release or the deletion is on its way, and cancels this. If it went to an earlier
-            # registration instead, the error starts a new one, which finds out afresh.
-            await asyncio.sleep(_RELEASE_SECONDS)
-            raise Refused(f"allocation {allocation.uuid} of pod {allocation.key} has gone unannounced")
+            await self._gone()
         log.info("container_started", pod=allocation.key, container=container.name, run=number, job=job)
         self._runs[container.name] = Run(number, job)
         return self._runs[container.name]
+
+    async def _gone(self) -> NoReturn:
+        # The release or the deletion is on its way, and cancels this. If it went to an earlier
+        # registration instead, the error starts a new one, which finds out afresh.
+        await asyncio.sleep(_RELEASE_SECONDS)
+        raise Refused(
+            f"allocation {self._allocation.uuid} of pod {self._allocation.key} has gone unannounced"
+        )
 
 
 async def _all_of(tasks: list[asyncio.Task[None]]) -> None:

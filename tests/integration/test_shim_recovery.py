@@ -5,9 +5,10 @@ import signal
 
 import pytest
 
+from slotyard.errors import NotFound
 from tests.integration.yards import Starts, Yard
-from tests.pods import as_text, deployment, pod
-from tests.queues import usage
+from tests.pods import as_text, container, deployment, pod
+from tests.queues import queue, usage, write_queues
 from tests.support import until
 
 
@@ -51,6 +52,58 @@ def test_a_killed_daemon_disturbs_no_process_and_repeats_none(own, tmp_path, vic
     starts.alive("waits")
     assert len(starts.all()) == 8
     own.settle()
+
+
+def test_a_containers_outcome_outlasts_its_job_in_the_history(own, tmp_path):
+    starts = Starts(tmp_path)
+    cluster, shim = own.cluster, own.start_shim()
+    client = cluster.start(1, 2, ["--history", 1]).client()
+    main, once = starts.container(), starts.container("once", then="true")
+    own.apply(*(pod(policy.lower(), once, main, restartPolicy=policy) for policy in ("Never", "OnFailure")))
+
+    def ended_jobs():
+        runs = (run for name in ("never", "onfailure") for run in own.pod(name).containers)
+        return [run.job for run in runs if run.HasField("outcome")]
+
+    until(lambda: len(ended_jobs()) == 2)
+    own.apply(pod("later", container("true"), restartPolicy="Never"))
+
+    def is_forgotten(job):
+        try:
+            client.job(job).status()
+        except NotFound:
+            return True
+
+    until(lambda: all(map(is_forgotten, ended_jobs())))
+    cluster.jobmanager.kill()
+    cluster.jobmanager.start()
+    until(lambda: len(shim.events("shim_registered")) == 2, 60)
+
+    for name in ("never", "onfailure"):
+        starts.end(name)
+        own.reaches(name, "Succeeded")
+    assert starts.names().count("once") == 2
+
+
+def test_a_pod_waits_on_in_a_draining_queue_when_the_shim_restarts(own, tmp_path):
+    cluster, shim, file = own.cluster, own.start_shim(), tmp_path / "queues.yaml"
+    write_queues(file, queue("a"), queue("b"))
+    cluster.start_jobmanager("--queues", file)
+    own.await_shim()
+    command = {"command": ["true", "--password=$(PW)"], "env": [{"name": "PW", "value": "hunter2"}]}
+    own.apply(pod("waits", container(**command), labels={"queue": "root.b"}, restartPolicy="Never"))
+    write_queues(file, queue("a"))
+    cluster.cli("config", "apply", file)
+
+    shim.kill()
+    shim.start()
+    until(lambda: len(shim.events("shim_registered")) == 2, 60)
+    cluster.start_taskmanager("node1", "--slots", 1)
+
+    own.reaches("waits", "Succeeded")
+    (job,) = cluster.json("jobs")
+    assert job["queue"] == "root.b"
+    assert "--password=$(PW)" in str(job) and "hunter2" not in str(job)
 
 
 def test_what_happens_with_no_shim_takes_effect_when_one_comes(own, tmp_path):

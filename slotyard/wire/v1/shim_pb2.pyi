@@ -224,12 +224,17 @@ class Binding(google.protobuf.message.Message):
     CONTAINER_FIELD_NUMBER: builtins.int
     RUN_FIELD_NUMBER: builtins.int
     JOB_FIELD_NUMBER: builtins.int
+    OUTCOME_FIELD_NUMBER: builtins.int
     allocation: builtins.str
     """The allocation's UUID."""
     container: builtins.str
     run: builtins.int
     """From 0 in each allocation."""
     job: builtins.int
+    @property
+    def outcome(self) -> global___RunOutcome:
+        """In a PodStatus, once the run has ended."""
+
     def __init__(
         self,
         *,
@@ -237,10 +242,31 @@ class Binding(google.protobuf.message.Message):
         container: builtins.str = ...,
         run: builtins.int = ...,
         job: builtins.int = ...,
+        outcome: global___RunOutcome | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "container", b"container", "job", b"job", "run", b"run"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["outcome", b"outcome"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "container", b"container", "job", b"job", "outcome", b"outcome", "run", b"run"]) -> None: ...
 
 global___Binding = Binding
+
+@typing.final
+class RunOutcome(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SUCCEEDED_FIELD_NUMBER: builtins.int
+    MESSAGE_FIELD_NUMBER: builtins.int
+    succeeded: builtins.bool
+    message: builtins.str
+    """As in "exit code 1"."""
+    def __init__(
+        self,
+        *,
+        succeeded: builtins.bool = ...,
+        message: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["message", b"message", "succeeded", b"succeeded"]) -> None: ...
+
+global___RunOutcome = RunOutcome
 
 @typing.final
 class GetShimRequest(google.protobuf.message.Message):
@@ -295,7 +321,7 @@ class ManifestChanges(google.protobuf.message.Message):
 
     @property
     def pods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PodStatus]:
-        """In the first message only: the pods that have started or ended."""
+        """In the first message only: the pods that are no longer New."""
 
     def __init__(
         self,
@@ -356,6 +382,25 @@ class BindRequest(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "container", b"container", "pod", b"pod", "run", b"run"]) -> None: ...
 
 global___BindRequest = BindRequest
+
+@typing.final
+class WaitRunRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    POD_FIELD_NUMBER: builtins.int
+    JOB_FIELD_NUMBER: builtins.int
+    pod: builtins.str
+    """The pod's key."""
+    job: builtins.int
+    def __init__(
+        self,
+        *,
+        pod: builtins.str = ...,
+        job: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "pod", b"pod"]) -> None: ...
+
+global___WaitRunRequest = WaitRunRequest
 
 @typing.final
 class ListBindingsRequest(google.protobuf.message.Message):

@@ -254,6 +254,11 @@ class ShimStub(object):
                 request_serializer=slotyard_dot_v1_dot_shim__pb2.BindRequest.SerializeToString,
                 response_deserializer=slotyard_dot_v1_dot_shim__pb2.Binding.FromString,
                 _registered_method=True)
+        self.WaitRun = channel.unary_unary(
+                '/slotyard.v1.Shim/WaitRun',
+                request_serializer=slotyard_dot_v1_dot_shim__pb2.WaitRunRequest.SerializeToString,
+                response_deserializer=slotyard_dot_v1_dot_shim__pb2.RunOutcome.FromString,
+                _registered_method=True)
         self.ListBindings = channel.unary_unary(
                 '/slotyard.v1.Shim/ListBindings',
                 request_serializer=slotyard_dot_v1_dot_shim__pb2.ListBindingsRequest.SerializeToString,
@@ -279,7 +284,15 @@ class ShimServicer(object):
 
     def Bind(self, request, context):
         """Runs a container's command as a job in an allocation. A run that has been started gets its job again.
-        NOT_FOUND: the pod or the allocation has gone.
+        NOT_FOUND: the pod or the allocation has gone. INVALID_ARGUMENT: this container cannot be run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WaitRun(self, request, context):
+        """Waits until a container's latest run has ended. The answer outlasts the job's place in the history.
+        NOT_FOUND: the pod has gone, or has had a later run.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -311,6 +324,11 @@ def add_ShimServicer_to_server(servicer, server):
                     servicer.Bind,
                     request_deserializer=slotyard_dot_v1_dot_shim__pb2.BindRequest.FromString,
                     response_serializer=slotyard_dot_v1_dot_shim__pb2.Binding.SerializeToString,
+            ),
+            'WaitRun': grpc.unary_unary_rpc_method_handler(
+                    servicer.WaitRun,
+                    request_deserializer=slotyard_dot_v1_dot_shim__pb2.WaitRunRequest.FromString,
+                    response_serializer=slotyard_dot_v1_dot_shim__pb2.RunOutcome.SerializeToString,
             ),
             'ListBindings': grpc.unary_unary_rpc_method_handler(
                     servicer.ListBindings,
@@ -378,6 +396,33 @@ class Shim(object):
             '/slotyard.v1.Shim/Bind',
             slotyard_dot_v1_dot_shim__pb2.BindRequest.SerializeToString,
             slotyard_dot_v1_dot_shim__pb2.Binding.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WaitRun(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotyard.v1.Shim/WaitRun',
+            slotyard_dot_v1_dot_shim__pb2.WaitRunRequest.SerializeToString,
+            slotyard_dot_v1_dot_shim__pb2.RunOutcome.FromString,
             options,
             channel_credentials,
             insecure,

@@ -132,7 +132,15 @@ class ShimStub:
         slotyard.wire.v1.shim_pb2.Binding,
     ]
     """Runs a container's command as a job in an allocation. A run that has been started gets its job again.
-    NOT_FOUND: the pod or the allocation has gone.
+    NOT_FOUND: the pod or the allocation has gone. INVALID_ARGUMENT: this container cannot be run.
+    """
+
+    WaitRun: grpc.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.shim_pb2.WaitRunRequest,
+        slotyard.wire.v1.shim_pb2.RunOutcome,
+    ]
+    """Waits until a container's latest run has ended. The answer outlasts the job's place in the history.
+    NOT_FOUND: the pod has gone, or has had a later run.
     """
 
     ListBindings: grpc.UnaryUnaryMultiCallable[
@@ -161,7 +169,15 @@ class ShimAsyncStub:
         slotyard.wire.v1.shim_pb2.Binding,
     ]
     """Runs a container's command as a job in an allocation. A run that has been started gets its job again.
-    NOT_FOUND: the pod or the allocation has gone.
+    NOT_FOUND: the pod or the allocation has gone. INVALID_ARGUMENT: this container cannot be run.
+    """
+
+    WaitRun: grpc.aio.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.shim_pb2.WaitRunRequest,
+        slotyard.wire.v1.shim_pb2.RunOutcome,
+    ]
+    """Waits until a container's latest run has ended. The answer outlasts the job's place in the history.
+    NOT_FOUND: the pod has gone, or has had a later run.
     """
 
     ListBindings: grpc.aio.UnaryUnaryMultiCallable[
@@ -194,7 +210,17 @@ class ShimServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.shim_pb2.Binding, collections.abc.Awaitable[slotyard.wire.v1.shim_pb2.Binding]]:
         """Runs a container's command as a job in an allocation. A run that has been started gets its job again.
-        NOT_FOUND: the pod or the allocation has gone.
+        NOT_FOUND: the pod or the allocation has gone. INVALID_ARGUMENT: this container cannot be run.
+        """
+
+    @abc.abstractmethod
+    def WaitRun(
+        self,
+        request: slotyard.wire.v1.shim_pb2.WaitRunRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotyard.wire.v1.shim_pb2.RunOutcome, collections.abc.Awaitable[slotyard.wire.v1.shim_pb2.RunOutcome]]:
+        """Waits until a container's latest run has ended. The answer outlasts the job's place in the history.
+        NOT_FOUND: the pod has gone, or has had a later run.
         """
 
     @abc.abstractmethod

@@ -1,4 +1,5 @@
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -158,6 +159,27 @@ def test_recovery_adopts_what_is_wanted_releases_the_rest_and_never_removes_the_
 
     context.application("app").rejected("it belongs to another user")
     assert asked(context) == ["b@1"]
+
+
+@pytest.mark.parametrize("core_has_it", [True, False])
+def test_recovery_does_not_place_an_accepted_application_again(core_has_it):
+    context, waiting = Context(), replace(pod("a@1"), admitted=True)
+    context.add_pod(waiting)
+    assert take(context) == [AddApplication(waiting.application)]
+
+    context.application("app").rejected("the cause")
+    assert asked(context) == ["a@1"]
+
+    if core_has_it:
+        context.allocated(allocation("1", "a@1"))
+        assert take(context) == [Bind(allocation("1", "a@1"))]
+        return
+    context.application("app").ask_rejected("a@1", "unknown application")
+    context.take()
+    context.application("app").rejected("the cause")
+    context.take()
+    context.application("app").ask_rejected("a@1", "unknown application")
+    assert take(context) == [Abandon("a@1", Phase.REJECTED, "the cause")]
 
 
 def test_a_gang_holds_its_pods_back_until_every_placeholder_is_allocated():
