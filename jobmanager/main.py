@@ -6,7 +6,6 @@ from pathlib import Path
 
 import structlog
 
-from jobmanager.core.rmproxy import RMProxy
 from jobmanager.housekeeping import Housekeeping
 from jobmanager.identity import Identity
 from jobmanager.journal.blobs import BlobStore
@@ -16,7 +15,7 @@ from jobmanager.rpc.server import build_server
 from jobmanager.rpc.specs import plan_stored
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling import home_shim
-from jobmanager.stored_config import config_at_start, read_queues_file
+from jobmanager.stored_config import read_queues_file, start_core
 from slotyard.daemon import first_to_end
 from slotyard.files import lock_state_directory
 from slotyard.wire.serving import listen
@@ -43,7 +42,7 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
     identity = Identity(state_dir, settings.host, settings.advertise)
     journal = Journal(state_dir / "journal.sqlite")
     try:
-        rm = RMProxy(settings.cluster_id, await config_at_start(journal, queues), journal.last_allocation)
+        rm = await start_core(journal, settings.cluster_id, queues)
         runtime = Runtime(journal, BlobStore(state_dir / "blobs"), rm, settings.heartbeat_timeout)
         links = NodeLinks(runtime)
         housekeeping = Housekeeping(runtime, settings.history, links.forget_jobs)

@@ -125,6 +125,8 @@ class Runtime:
         except Exception as error:
             self._fail(error)
             return
+        if self.dispatcher.cut_short:
+            self.kick()
         for job in touched:
             for changed in self._watchers.get(job, ()):
                 changed.set()

@@ -1,12 +1,14 @@
 """The queues.yaml in force: which one a JobManager starts with, and how the journal keeps it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Final
 
+import msgspec
 import structlog
 
-from jobmanager.core.config import Config
+from jobmanager.core.config import ONE_FAIR_QUEUE, Config
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.journal.journal import Journal
 from jobmanager.scheduling.records import Stored
@@ -19,6 +21,8 @@ log = structlog.get_logger()
 
 _KIND: Final = "config"
 _IN_FORCE: Final = "in-force"
+_EARLIER: Final = "earlier"
+_EARLIER_KEPT: Final = 8
 _LAST_FILE: Final = "last-file"
 
 
@@ -42,28 +46,35 @@ def read_queues_file(path: Path) -> QueuesFile:
     return QueuesFile(text, _valid(text, str(path)))
 
 
-def record_of(text: str) -> Stored:
-    return Stored(_KIND, _IN_FORCE, text.encode())
+def records_of(text: str, texts_before: Sequence[str]) -> list[Stored]:
+    """`texts_before` are the files, oldest first, that a queue which is draining may come from."""
+    earlier = msgspec.json.encode(texts_before[-_EARLIER_KEPT:])
+    return [Stored(_KIND, _IN_FORCE, text.encode()), Stored(_KIND, _EARLIER, earlier)]
 
 
-async def text_in_force(journal: Journal) -> str:
+async def stored_texts(journal: Journal) -> list[str]:
+    """The earlier files, and last the one in force. An empty one stands for no file."""
     documents = await journal.read(lambda reader: reader.documents(_KIND))
-    return documents.get(_IN_FORCE, b"").decode()
+    earlier = msgspec.json.decode(documents.get(_EARLIER, b"[]"), type=list[str])
+    return [*earlier, documents.get(_IN_FORCE, b"").decode()]
 
 
-async def config_at_start(journal: Journal, file: QueuesFile | None) -> Config | None:
+async def start_core(journal: Journal, cluster_id: str, file: QueuesFile | None) -> RMProxy:
     """A file that has not changed since the last start does not undo what was applied since."""
     documents = await journal.read(lambda reader: reader.documents(_KIND))
     if file and documents.get(_LAST_FILE) != file.text.encode():
-        await journal.commit([record_of(file.text), Stored(_KIND, _LAST_FILE, file.text.encode())])
-        return file.config
-    if _IN_FORCE not in documents:
-        return None
-    if file and documents[_IN_FORCE] == documents[_LAST_FILE]:
-        return file.config
-    if file:
-        log.info("queues_file_not_used", cause="it has not changed since another was applied")
-    return _valid(documents[_IN_FORCE].decode(), "the journal's queues.yaml")
+        records = records_of(file.text, await stored_texts(journal))
+        await journal.commit([*records, Stored(_KIND, _LAST_FILE, file.text.encode())])
+    *earlier, text = await stored_texts(journal)
+    config = file.config if file and file.text == text else None
+    if text and config is None:
+        config = _valid(text, "the journal's queues.yaml")
+        if file:
+            log.info("queues_file_not_used", cause="it has not changed since another was applied")
+    rm = RMProxy(cluster_id, config, journal.last_allocation)
+    for each in earlier:
+        rm.remember(load(each).config if each else ONE_FAIR_QUEUE)
+    return rm
 
 
 def _valid(text: str, name: str) -> Config:

@@ -17,10 +17,5 @@ def own_waiter() -> pb.Waiter | None:
     return pb.Waiter(job=int(job), slot=int(slot), node=node)
 
 
-def own_slot() -> str:
-    """The id of the slot that this process runs in, if it is part of a task."""
-    return str(waiter.slot) if (waiter := own_waiter()) else ""
-
-
 def _is_id(text: str) -> bool:
     return text.isascii() and text.isdecimal() and len(text) < 19

@@ -10,7 +10,6 @@ from typing import TypedDict
 from slotyard import limits, processes
 from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest
-from slotyard.nesting import own_slot
 from slotyard.signals import parse_signal
 from slotyard.sizes import parse_cpus, parse_size
 from slotyard.wire.checks import check_name, check_word
@@ -77,8 +76,8 @@ def spec_from(options: Options) -> pb.JobSpec:
 
 
 def add_submitter(spec: pb.JobSpec, options: Options) -> Path | None:
-    """Adds this process's slot, directory, environment and umask. Returns the directory to upload, if any."""
-    spec.parent_slot, surroundings = own_slot(), spec.vertices[0].surroundings
+    """Adds this process's directory, environment and umask. Returns the directory to upload, if any."""
+    surroundings = spec.vertices[0].surroundings
     surroundings.umask = processes.current_umask()
     if options.get("scratch"):
         return None

@@ -1,9 +1,9 @@
 """Grants what there is room for: first to reservations, then to waiting asks in their order."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import islice
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 from jobmanager.core.books import Books
 from jobmanager.core.decisions import Allocated
@@ -11,6 +11,8 @@ from jobmanager.core.objects import Allocation, Ask, Reservation, Shape
 from jobmanager.core.pools import SEATS, Account, Node, Pool
 from jobmanager.core.waiting import Lane
 from slotyard.resources import Resources
+
+_ROAMING: Final = 16
 
 
 class Shortage(NamedTuple):
@@ -48,18 +50,32 @@ class Allocator:
             if self._serve(lane):
                 return True
             # When not even the least of them would fit, the open lanes are spared being parked one by one.
-            if not isinstance(lane.parked_on, Account) and self._nothing_fits():
+            if isinstance(lane.parked_on, tuple) and self._nothing_fits():
                 break
         return False
 
+    def try_reserved(self, reservation: Reservation) -> bool:
+        books, ask = self._books, reservation.ask
+        if quota_shortage(ask, reservation):
+            holds = reservation.holds
+            if reservation.promise and not any(
+                each.lacks(holds[each], reservation) for each in reservation.nodes
+            ):
+                books.short_of_quota[reservation] = None
+            return False
+        if nodes := self._nodes_for(ask, reservation):
+            books.unreserve(reservation)
+            self._grant(ask, nodes)
+        return bool(nodes)
+
+    def could_serve(self, lane: Lane) -> bool:
+        ask = self._books.waiting.front(lane)
+        return quota_shortage(ask) is None and bool(self._nodes_for(ask, None))
+
     def _use_gain(self, pool: Pool) -> bool:
         books = self._books
-        if pool.promises or pool.gathering:
-            for reservation in [*pool.promises, *filter(None, [pool.gathering])]:
-                if pool.lacks(reservation.holds[pool], reservation) is None and self.try_reserved(
-                    reservation
-                ):
-                    return True
+        if books.reservations and any(map(self.try_reserved, self._helped_by(pool))):
+            return True
         del books.gained[pool]
         if isinstance(pool, Account):
             books.waiting.wake_account(pool)
@@ -67,16 +83,26 @@ class Allocator:
             books.waiting.wake_node(pool)
         return False
 
-    def try_reserved(self, reservation: Reservation) -> bool:
-        ask = reservation.ask
-        if quota_shortage(ask, reservation) is None and (nodes := self._nodes_for(ask, reservation)):
-            self._books.unreserve(reservation)
-            self._grant(ask, nodes)
-            return True
-        return False
+    def _helped_by(self, pool: Pool) -> Iterator[Reservation]:
+        """The reservations that may now be granted. One that is gathering has first go at other nodes too."""
+        books = self._books
+        if isinstance(pool, Node):
+            here = pool.reservations
+        else:
+            here = [
+                *(each for each in books.short_of_quota if each in pool.promises),
+                *filter(None, [pool.gathering]),
+            ]
+        yield from (each for each in here if pool.lacks(each.holds[pool], each) is None)
+        if not isinstance(pool, Node):
+            return
+        for each in list(islice(books.gatherings, _ROAMING)):
+            shape = each.ask.terms.shape
+            if pool not in each.holds and pool.lacks(shape.resources) is None and pool.matches(shape):
+                yield each
 
     def _serve(self, lane: Lane) -> bool:
-        waiting = self._books.waiting
+        books, waiting = self._books, self._books.waiting
         ask = waiting.front(lane)
         shortage = quota_shortage(ask)
         if shortage is None and (nodes := self._nodes_for(ask, None)):
@@ -85,15 +111,22 @@ class Allocator:
         reservation = ask.gathering or next(iter(ask.promises or ()), None)
         if reservation and self.try_reserved(reservation):
             return True
-        if shortage is None:
-            waiting.park_on_nodes(lane)
-        else:
+        seat_was_short, lane.short_of_seats = (
+            lane.short_of_seats,
+            shortage is not None and shortage.name == SEATS,
+        )
+        if shortage:
             amount = 1 if shortage.name == SEATS else ask.need[shortage.name]
             waiting.park_on_account(lane, shortage.account, shortage.name, amount)
+            return False
+        waiting.park_on_nodes(lane)
+        if seat_was_short and ask.application.submission.job:
+            # The seat has come with too little room. Passed on, it would go to a smaller job every time.
+            books.seat(ask.application, True)
         return False
 
     def _nothing_fits(self) -> bool:
-        least = Resources(self._books.waiting.least_need)
+        least = Resources({**(self._books.waiting.least_need or {}), SEATS: 0})
         return bool(least) and self._books.nodes.best(Shape(least)) is None
 
     def _nodes_for(self, ask: Ask, holder: Reservation | None) -> list[Node]:

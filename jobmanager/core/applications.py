@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from jobmanager.core.books import Books
-from jobmanager.core.config import BUILT_IN_QUEUE, RECOVERY_QUEUE, Rule
+from jobmanager.core.config import BUILT_IN_QUEUE, Rule
 from jobmanager.core.lifecycle import Lifecycle, Timer
 from jobmanager.core.objects import (
     Allocation,
@@ -63,18 +63,9 @@ class Applications:
         return application
 
     def add(self, submission: Submission, queue: str | None = None) -> Application:
-        tree = self._tree
-        removed = (
-            queue
-            and queue not in tree.by_path
-            and place(submission.applicant, self.rules, tree.by_path) != queue
-        )
-        known = set(tree.by_path) if removed else set()
+        if queue and place(submission.applicant, self.rules, self._tree.by_path) != queue:
+            self._tree.bring_back(queue)
         application = self.draft(submission, queue)
-        for made in application.queue.lineage if removed else ():
-            # No rule would make it again, so it was removed from the file and has not finished draining.
-            if made.path not in known and made.path != RECOVERY_QUEUE:
-                made.dynamic, made.draining = False, True
         if application.message:
             self._lifecycle.enter(application, _S.REJECTED)
         else:

@@ -15,10 +15,15 @@ from slotyard.resources import Resources
 class Books:
     def __init__(self, root: Queue, outlet: Outlet, own: bool) -> None:
         self.root = root
+        self.own = own
+        """Its nodes are the JobManager's TaskManagers. Other partitions keep closer to YuniKorn."""
         self.outlet = outlet
         self.nodes = NodeIndex()
         self.waiting = WaitingAsks(root, self.nodes.capacity, own)
         self.reservations: dict[Reservation, None] = {}
+        self.gatherings: dict[Reservation, None] = {}
+        self.short_of_quota: dict[Reservation, None] = {}
+        """Promises whose nodes are ready."""
         self.gained: dict[Pool, None] = {}
         """Pools that have more room than when those who wait on them last looked."""
         self.recalled: dict[Allocation, float] = {}
@@ -134,6 +139,8 @@ class Books:
 
     def promise(self, ask: Ask, nodes: Mapping[Node, int]) -> Reservation:
         """Holds room for one grant, on the nodes and in all of the ask's accounts, ahead of any gathering."""
+        # Its seat is taken now, so that nothing is taken back for an application that then may not run.
+        self.seat(ask.application, True)
         holds = _holds(ask, nodes, ask.application.accounts)
         reservation = Reservation(ask, holds, nodes, self.outlet.now, promise=True)
         ask.promises = ask.promises or {}
@@ -149,6 +156,7 @@ class Books:
         for pool in reservation.holds:
             assert pool.gathering is None
             pool.gathering = reservation
+        self.gatherings[reservation] = None
         return self._file(reservation)
 
     def unreserve(self, reservation: Reservation) -> None:
@@ -156,7 +164,9 @@ class Books:
         del self.reservations[reservation]
         if ask.promises and reservation.promise:
             del ask.promises[reservation]
+            self.short_of_quota.pop(reservation, None)
         else:
+            del self.gatherings[reservation]
             ask.gathering = None
         for pool, amounts in reservation.holds.items():
             if reservation.promise:
@@ -169,7 +179,7 @@ class Books:
             self.nodes.refile(node)
 
     def unreserve_all(self, pool: Pool) -> None:
-        for reservation in [*pool.promises, *filter(None, [pool.gathering])]:
+        for reservation in pool.reservations:
             self.unreserve(reservation)
 
     def _file(self, reservation: Reservation) -> Reservation:

@@ -10,6 +10,7 @@ from jobmanager.core.objects import Allocation, Ask, Reservation, Shape, Terms
 from jobmanager.core.partition import Partition
 from jobmanager.core.pools import SEATS, Account, Node
 from jobmanager.core.preemption import fence_of
+from jobmanager.core.reservations import guaranteed_to_others
 from slotyard.resources import MEMORY, VCORE, describe
 
 
@@ -52,6 +53,11 @@ def why_waiting(ask: Ask, partition: Partition) -> Explanation:
     if ask.held_back:
         return Explanation("reserved", f"it waits for the placeholders of task group {terms.task_group}")
     holder = next(iter(ask.promises or ()), ask.gathering)
+    for account in ask.application.accounts:
+        if cause := why_no_quota(terms, [account]):
+            return Explanation(
+                "user-limit" if account.whose else "queue-max", f"{cause}, so it waits for a higher limit"
+            )
     if shortage := quota_shortage(ask, holder):
         explanation = _explain_quota(ask, shortage)
     elif why_no_node(terms, [node for node in nodes if node.schedulable]):
@@ -95,18 +101,17 @@ def _why_none_is_able(shape: Shape, nodes: Collection[Node]) -> str:
 def _explain_quota(ask: Ask, shortage: Shortage) -> Explanation:
     account, name = shortage
     if name == SEATS:
-        running = (
-            f"{account.seats} {'is' if account.seats == 1 else 'are'} running{_mostly(account.allocations)}"
-        )
+        names = _mostly(account.allocations, ask, ": ")
+        running = f"{account.seats} {'is' if account.seats == 1 else 'are'} running{names}"
         most = f"{account.max_seats} running application{'s' * (account.max_seats > 1)}"
         return Explanation("max-applications", f"{_limit_of(account)} is {most}, and {running}")
     need, most = describe(name, ask.need[name]), describe(name, account.limit[name])
     if account.free(name) >= ask.need[name]:
-        others = _held_for(ask, [*account.promises, account.gathering])
+        others = _held_for(ask, account.reservations)
         return Explanation(
             "reserved", f"{_limit_of(account)} is {most}, and what is left is held for {others}"
         )
-    used = f"{describe(name, account.allocated[name])} in use{_mostly(account.allocations)}"
+    used = f"{describe(name, account.allocated[name])} in use{_mostly(account.allocations, ask)}"
     message = f"{_subject(ask.terms)} needs {need}; {_limit_of(account)} is {most}, with {used}"
     return Explanation("user-limit" if account.whose else "queue-max", message)
 
@@ -117,7 +122,7 @@ def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
     free = {node: max(0, min(most, *(node.free(name) // need[name] for name in need))) for node in able}
     if sum(free.values()) >= ask.members:
         for node in filter(free.__getitem__, able):
-            if others := _held_for(ask, [*node.promises, node.gathering]):
+            if others := _held_for(ask, node.reservations):
                 return Explanation("reserved", f"the room on {node.id} is held for {others}")
         return Explanation("not-waiting", "there is room for it, and it is about to get it")
     clauses = [f"a task needs {need}"]
@@ -128,9 +133,9 @@ def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
         ]
     for name, amount in need.items():
         if short := [max(0, node.free(name)) for node in able if node.free(name) < amount]:
-            where = f"{len(short)} of the {len(able)} nodes that could run it" if able[1:] else able[0].id
-            clauses.append(f"at most {describe(name, max(short))} free on {where}")
-    if holders := _mostly([each for node in able for each in node.allocations], "held mostly by "):
+            where = f"{_some_of(len(short), len(able))} nodes that could run it" if able[1:] else able[0].id
+            clauses.append(f"{'at most ' * bool(max(short))}{describe(name, max(short))} free on {where}")
+    if holders := _mostly([each for node in able for each in node.allocations], ask, "held mostly by "):
         clauses.append(holders)
     if others := _held_for(ask, [node.gathering for node in able]):
         clauses.append(f"what comes free is reserved for {others}")
@@ -146,8 +151,12 @@ def _outlook(ask: Ask, holder: Reservation | None, partition: Partition) -> list
         clauses.append(
             f"room is held for it as it comes free, {'on' if holder.nodes else 'in'} {_few(where)}"
         )
-    leaf = ask.application.queue
-    if partition.config.preemption and not ask.terms.shape.node and fence_of(ask):
+    leaf, books = ask.application.queue, partition.books
+    if books.own and (busy := guaranteed_to_others(ask, books.nodes.capacity)):
+        clauses.append(
+            f"it cannot fit until {_few([each.path for each in busy])} needs less of its guarantee"
+        )
+    if partition.config.preemption and not ask.terms.shape.node and fence_of(ask, partition.books.own):
         left = ask.since + leaf.policies.preemption_delay - partition.books.outlet.now
         when = f"it may preempt in {max(1, round(left)):,} s"
         clauses.append(
@@ -155,6 +164,10 @@ def _outlook(ask: Ask, holder: Reservation | None, partition: Partition) -> list
             + (f"so {when}" if left > 0 else "but nothing that it may preempt would make room")
         )
     return clauses
+
+
+def _some_of(count: int, total: int) -> str:
+    return f"all {total}" if count == total else f"{count} of the {total}"
 
 
 def _subject(terms: Terms) -> str:
@@ -167,8 +180,10 @@ def _limit_of(account: Account) -> str:
     return f"the maximum of queue {account.path}"
 
 
-def _mostly(allocations: Iterable[Allocation], lead: str = ", mostly by ") -> str:
-    holders = Counter(each.application.id for each in allocations)
+def _mostly(allocations: Iterable[Allocation], ask: Ask, lead: str = ", mostly by ") -> str:
+    holders = Counter(
+        "itself" if each.application is ask.application else each.application.id for each in allocations
+    )
     return lead + ", ".join(name for name, _ in holders.most_common(3)) if holders else ""
 
 

@@ -123,8 +123,6 @@ class Ask:
     gathering: Reservation | None = None
     lapses: int = 0
     """How often it has gathered room for so long that others were let through."""
-    examined: float = NEVER
-    """When a search for victims last failed."""
 
     @property
     def members(self) -> int:

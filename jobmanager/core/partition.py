@@ -1,6 +1,7 @@
 """A partition: some nodes, the queues that share them, and the cycle that schedules them."""
 
 from collections.abc import Callable
+from itertools import takewhile
 from typing import Final
 
 from jobmanager.core.allocator import Allocator
@@ -54,6 +55,8 @@ class Partition:
             books.unreserve(reservation)
         for application in applications:
             books.close_accounts(application)
+        # What is left in the lines has keys of the old policies.
+        books.waiting.first_open()
         self.tree.configure(config.root)
         for application in applications:
             self.tree.disenrol(application)
@@ -121,6 +124,8 @@ class Partition:
             [lane for lane in books.waiting.lanes.values() if self._is_possible(lane)]
         )
         self.recall.note_order(lanes)
+        # Nobody behind one that can be served has been passed over yet.
+        lanes = list(takewhile(lambda lane: lane.parked_on or not self._allocator.could_serve(lane), lanes))
         gathering = Gathering(books)
         gathering.review(lanes)
         if self.config.preemption:

@@ -32,6 +32,10 @@ class Pool:
         self.gathering: Reservation | None = None
         """One at most, so that no two asks each hold a part of what both need."""
 
+    @property
+    def reservations(self) -> list[Reservation]:
+        return [*self.promises, self.gathering] if self.gathering else [*self.promises]
+
     def free(self, name: str) -> int:
         return self.limit.get(name, self.UNNAMED) - self.allocated.get(name, 0)
 

@@ -22,7 +22,7 @@ _ASKS_PER_LANE: Final = 1024
 _WORK: Final = 30_000
 
 
-def fence_of(ask: Ask) -> Queue | None:
+def fence_of(ask: Ask, own: bool) -> Queue | None:
     """The queue below which the ask may look for victims. None if it may preempt nothing."""
     leaf, need = ask.application.queue, ask.need
     if not ask.terms.preempts or not any(queue.guaranteed for queue in leaf.lineage):
@@ -34,14 +34,13 @@ def fence_of(ask: Ask) -> Queue | None:
         for account in ask.application.accounts
         if account.limit and any(account.coming(name) < amount for name, amount in need.items())
     ]
-    if any(account.whose for account in over):
+    if leaf in over or leaf.policies.preemption_fence or any(account.whose for account in over):
         return None
-    for depth, queue in enumerate(leaf.lineage):
-        if queue.policies.preemption_fence or queue in over or queue.parent is None:
-            return (
-                queue if any(leaf.is_entitled(need, each) for each in leaf.lineage[1 : depth + 1]) else None
-            )
-    return None
+    if not any(leaf.is_entitled(need, each) for each in leaf.lineage[1:]):
+        return None
+    # YuniKorn also stops at a queue that is at its maximum, though the node may need victims from outside.
+    fences = (each for each in leaf.lineage if each.policies.preemption_fence or (each in over and not own))
+    return next(fences, leaf.lineage[-1])
 
 
 class Preemption:
@@ -66,7 +65,8 @@ class Preemption:
 
     def review(self, lanes: list[Lane]) -> None:
         self.work = 0
-        for lane in lanes:
+        # Lanes whose search has failed go last, so that they cannot use up every review.
+        for lane in sorted(lanes, key=lambda lane: lane.examined):
             if self.work > _WORK:
                 return
             if lane.emptied:
@@ -90,28 +90,38 @@ class Preemption:
 
     def _reclaim_for(self, lane: Lane) -> None:
         books, now = self._books, self._books.outlet.now
-        search, searched_at = None, 0
+        if now - lane.examined < _EXAMINE_AGAIN:
+            return
+        searches: dict[tuple[int, bool], Search | None] = {}
+        """By priority, and whether force may be used. None once it has failed."""
         asks = (
             ask for ask in books.waiting.asks_in(lane) if ask.promised < ask.pending and ask.terms.preempts
         )
         for ask in list(islice(asks, _ASKS_PER_LANE)):
             self.work += 1
-            if now - ask.since < lane.leaf.policies.preemption_delay:
+            by_force = now - ask.since >= lane.leaf.policies.preemption_delay
+            # Room that another is only gathering costs nobody any work, so it is taken with no delay.
+            if not (by_force or (books.own and books.gatherings)):
                 continue
-            while ask.promised < ask.pending:
-                if now - ask.examined < _EXAMINE_AGAIN or (fence := fence_of(ask)) is None:
+            kind = (ask.terms.priority, by_force)
+            while ask.promised < ask.pending and searches.get(kind, True):
+                if (fence := fence_of(ask, books.own)) is None:
                     return
-                if search is None or searched_at != ask.terms.priority:
-                    search, searched_at = Search(books, ask, fence), ask.terms.priority
+                search = searches.pop(kind, None) or Search(books, ask, fence if by_force else None)
+                self.work, search.set_up, before = self.work + search.set_up, 0, search.work
                 plan = search.plan(ask)
-                self.work, search.work = self.work + search.work, 0
+                self.work += search.work - before
                 if plan is None:
-                    ask.examined = now
-                    return
+                    searches[kind], lane.examined = None, now
+                    continue
                 message = (
                     f"preempted: queue {lane.leaf.path} took back its guarantee for {ask.application.id}"
                 )
                 self._evict(list(plan.victims), books.promise(ask, plan.seats), message)
+                if search.work > _WORK:
+                    return
+                if not ask.terms.gang:
+                    searches[kind] = search
 
     def _clear_node_for(self, ask: Ask) -> None:
         books, need = self._books, ask.need
@@ -139,8 +149,6 @@ class Preemption:
         books, ask = self._books, reservation.ask
         if ask.gathering:
             books.unreserve(ask.gathering)
-        # Its seat is taken now, so that nothing is preempted for an application that then may not run.
-        books.seat(ask.application, True)
         for victim in victims:
             if frees_soon(victim, books) and not victim.ask.terms.gang:
                 books.recall(victim)

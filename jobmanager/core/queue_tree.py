@@ -15,6 +15,8 @@ class QueueTree:
     def __init__(self, config: QueueConfig) -> None:
         self._serials = count()
         self.by_path: dict[str, Queue] = {}
+        self.retired: dict[str, QueueConfig] = {}
+        """By path, what earlier files said, for the applications that a restart finds in removed queues."""
         self.root = self._add(config, None)
         self.configure(config)
 
@@ -41,6 +43,21 @@ class QueueTree:
     def sweep(self) -> None:
         """Deletes the dynamic and draining queues that are empty."""
         self._sweep(self.root, draining_only=False)
+
+    def remember(self, config: QueueConfig, path: str = "") -> None:
+        path = f"{path}.{config.name}" if path else config.name
+        self.retired[path] = config
+        for child in config.children:
+            self.remember(child, path)
+
+    def bring_back(self, path: str) -> None:
+        """Restores as much of the path as earlier files had, to finish draining."""
+        queue = self.root
+        for name in path.split(".")[1:]:
+            config = self.retired.get(f"{queue.path}.{name}")
+            if name not in queue.children and config and not queue.is_leaf:
+                self._add(config, queue).draining = True
+            queue = queue.children.get(name, queue)
 
     def leaf_for(self, path: str, tags: Mapping[str, str]) -> Queue:
         """The leaf, with any missing level created. One that cannot be a leaf gives the recovery queue."""

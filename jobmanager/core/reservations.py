@@ -1,7 +1,7 @@
 """Holds room for asks that smaller ones would otherwise pass for ever."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
 from heapq import heapify, heappop, heappush
 from itertools import islice
 from typing import Final
@@ -11,6 +11,7 @@ from jobmanager.core.books import Books
 from jobmanager.core.containers import Tally
 from jobmanager.core.objects import Ask, Reservation
 from jobmanager.core.pools import SEATS, Account, Node, Pool
+from jobmanager.core.queues import Queue
 from jobmanager.core.waiting import Lane
 from slotyard.resources import Resources
 
@@ -39,6 +40,30 @@ def reclaimable(pool: Pool, ask: Ask) -> Tally:
     return total
 
 
+def guaranteed_to_others(ask: Ask, capacity: Mapping[str, int]) -> list[Queue]:
+    """The busy queues whose guarantees leave too little for the ask, if they do. Held room would idle."""
+    leaf, need = ask.application.queue, ask.need
+    if leaf.is_entitled(need, leaf.lineage[-1]):
+        return []
+    beside = [
+        child for queue in leaf.lineage for child in queue.children.values() if child not in leaf.lineage
+    ]
+    for name, amount in need.items():
+        claims = dict(claim for queue in beside for claim in _claims(queue, name))
+        if claims and amount > capacity.get(name, 0) - sum(claims.values()):
+            return list(claims)
+    return []
+
+
+def _claims(queue: Queue, name: str) -> Iterator[tuple[Queue, int]]:
+    """What the queues at or below this one will go on using of their guarantees, having more work waiting."""
+    if queue.pending[name] and name in queue.guaranteed:
+        yield from [(queue, used)] if (used := min(queue.guaranteed[name], queue.allocated[name])) else []
+    elif queue.pending[name]:
+        for child in queue.children.values():
+            yield from _claims(child, name)
+
+
 def is_fillable(holds: Iterable[tuple[Pool, Resources]], ask: Ask) -> bool:
     for pool, need in holds:
         if short := [name for name, amount in need.items() if pool.coming(name) < amount]:
@@ -59,6 +84,8 @@ class Gathering:
         self.work = 0
         self._books = books
         self._now = books.outlet.now
+        self._displaced = False
+        """Room has been let go, and is to be offered in order before any more is held."""
         self._wanted: defaultdict[Pool, set[str]] = defaultdict(set)
 
     def review(self, lanes: list[Lane]) -> None:
@@ -73,6 +100,13 @@ class Gathering:
             for ask in asks:
                 if self.work > _WORK or (ask.promised < ask.pending and not self._gather_for(ask)):
                     break
+            if self._displaced:
+                return
+        for reservation in list(books.gatherings):
+            # One that this pass did not reach must not keep nodes idle while it waits for quota.
+            shortage = quota_shortage(reservation.ask, reservation)
+            if shortage and shortage.account not in reservation.holds:
+                books.unreserve(reservation)
 
     def _is_due(self, ask: Ask) -> bool:
         return self._now - ask.since >= DELAY or bool(ask.terms.shape.node)
@@ -88,7 +122,11 @@ class Gathering:
             useless = not all(pool.could_hold(need) for pool, need in holds.items())
         lapsed = not reservation.promise and self._now - reservation.since >= PATIENCE * 2**ask.lapses
         ask.lapses += lapsed
-        if useless or lapsed or (shortage and (shortage.name == SEATS or shortage.account not in holds)):
+        # A job goes on to gather whichever other quota has run short.
+        blocked = shortage and (
+            shortage.name == SEATS or not (ask.application.submission.job or reservation.promise)
+        )
+        if useless or lapsed or blocked:
             self._books.unreserve(reservation)
         elif not reservation.promise:
             reservation.fillable = is_fillable(holds.items(), ask)
@@ -99,30 +137,51 @@ class Gathering:
         held, shortage = ask.gathering, quota_shortage(ask, ask.gathering)
         if shortage and shortage.name == SEATS:
             return False
+        if self._books.own and not held and self._displace_for(ask):
+            return False
         if shortage:
-            return bool(held) or self._gather_quota(ask, shortage.account)
+            return bool(held and shortage.account in held.holds) or self._gather_quota(ask, shortage.account)
+        if self._books.own and guaranteed_to_others(ask, self._books.nodes.capacity):
+            if held:
+                self._books.unreserve(held)
+            return False
         nodes = [node for node in self._books.nodes.able(ask.terms.shape) if node.schedulable]
         self.work += sum(1 + len(node.allocations) for node in nodes)
         seats = self._choose(ask, nodes) if self._is_due(ask) else {}
         if seats and not (held and held.nodes == seats):
-            accounts = tuple(pool for pool in (held.holds if held else ()) if isinstance(pool, Account))
-            self._hold(ask, seats, accounts)
+            self._hold(ask, seats, _accounts_held(ask))
         elif not (held and held.nodes):
             for node in nodes:
                 self._wanted[node].update(_short(node, ask.terms.shape.resources))
         return bool(ask.gathering)
 
+    def _displace_for(self, ask: Ask) -> bool:
+        """Ends a gathering of a lower priority that stands between the ask and its next grant."""
+        self.work += len(self._books.gatherings)
+        for other in self._books.gatherings:
+            if _outranks(ask, other.ask) and any(_is_in_the_way(other, pool, ask) for pool in other.holds):
+                self._books.unreserve(other)
+                self._displaced = True
+                return True
+        return False
+
     def _gather_quota(self, ask: Ask, account: Account) -> bool:
         """A job waits its turn for quota too. It holds no node meanwhile, which other queues could use."""
         need = ask.need
-        if not account.could_hold(need):
-            return False
-        if ask.application.submission.job and self._is_due(ask) and self._may_hold(account, ask, need):
+        possible = all(each.could_hold(need) for each in ask.application.accounts)
+        if (
+            possible
+            and ask.application.submission.job
+            and self._is_due(ask)
+            and self._may_hold(account, ask, need)
+        ):
             self.work += len(account.allocations)
-            if ask.members > 1 or _could_be_passed(account, need):
-                self._hold(ask, {}, (account,))
+            if ask.members > 1 or ask.gathering or _could_be_passed(account, need):
+                self._hold(ask, {}, (*_accounts_held(ask), account))
                 return True
-        self._wanted[account].update(_short(account, need))
+        if ask.gathering:
+            self._books.unreserve(ask.gathering)
+        self._wanted[account].update(_short(account, need) if possible else ())
         return False
 
     def _hold(self, ask: Ask, seats: dict[Node, int], accounts: tuple[Account, ...]) -> None:
@@ -168,6 +227,32 @@ class Gathering:
             if not ask.terms.one_per_node and seats[node] < node.seats_when_empty(need):
                 heappush(options, seat(node, seats[node] + 1))
         return dict(seats)
+
+
+def _outranks(ask: Ask, other: Ask) -> bool:
+    mine, theirs = ask.application.queue, other.application.queue
+    ancestor = mine.common_ancestor(theirs)
+    higher = mine.priority_at(ancestor, ask.terms.priority) > theirs.priority_at(
+        ancestor, other.terms.priority
+    )
+    return higher and ancestor.policies.priority_first
+
+
+def _is_in_the_way(reservation: Reservation, pool: Pool, ask: Ask) -> bool:
+    accounts = ask.application.accounts
+    if any(_short(account, ask.need) for account in accounts if account is not pool):
+        return False
+    if isinstance(pool, Node) and not pool.could_run(ask.terms.shape):
+        return False
+    need = ask.terms.shape.resources if isinstance(pool, Node) else ask.need
+    if not (isinstance(pool, Node) or pool in accounts) or pool.lacks(need) is None:
+        return False
+    short = _short(pool, need)
+    return not short or not set(short).isdisjoint(_short(pool, reservation.holds[pool]))
+
+
+def _accounts_held(ask: Ask) -> tuple[Account, ...]:
+    return tuple(pool for pool in (ask.gathering.holds if ask.gathering else ()) if isinstance(pool, Account))
 
 
 def _short(pool: Pool, need: Resources) -> list[str]:

@@ -60,6 +60,12 @@ class RMProxy:
         for cluster in self._clusters:
             self._configure_cluster(cluster)
 
+    def remember(self, earlier: Config | None) -> None:
+        """Call before applications are restored, so that those in a removed queue keep its limits."""
+        for partition in earlier.partitions if earlier else ():
+            if partition.name == DEFAULT_PARTITION:
+                self.home.tree.remember(partition.root)
+
     def add_node(
         self, partition: Partition, node_id: str, capacity: Resources, labels: Mapping[str, str]
     ) -> Node:

@@ -30,7 +30,9 @@ def standing(ask: Ask, allocation: Allocation, capacity: Mapping[str, int]) -> S
         return _within_leaf(ask, allocation, capacity)
     ancestor = leaf.common_ancestor(other)
     guarantors = other.guarantors(allocation.granted, ancestor).items()
-    is_borrowed = not guarantors or any(queue.surplus(name) > 0 for name, queue in guarantors)
+    is_borrowed = not guarantors or any(
+        queue.surplus(name) > 0 for name, queue in guarantors if name in ask.need
+    )
     if is_borrowed and leaf.is_entitled(ask.need, ancestor):
         return Standing.OWED
     if guarantors and all(queue.surplus(name) < allocation.granted[name] for name, queue in guarantors):

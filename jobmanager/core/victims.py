@@ -1,8 +1,9 @@
 """Chooses what to preempt so that one grant of an ask fits: the fewest and least cherished allocations."""
 
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict, deque
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
+from heapq import heappop, heappush
 from itertools import chain
 from typing import Final
 
@@ -15,6 +16,8 @@ from jobmanager.core.queues import Queue
 SOON: Final = 5.0
 """A slot whose tasks take fewer seconds than this is recalled first, and has this long to come back."""
 _NODES_COMPARED: Final = 64
+_THOROUGH_WORK: Final = 20_000
+"""Past this much, a search settles for the first node that will do."""
 
 _Deficits = dict[tuple[Pool, str], int]
 
@@ -41,9 +44,12 @@ def falls_with(allocation: Allocation) -> list[Allocation]:
 
 
 class Search:
-    """Plans grants for the asks of one lane and priority, among the allocations below `fence`."""
+    """Plans grants for the asks of one lane and priority, among the allocations below `fence`.
 
-    def __init__(self, books: Books, ask: Ask, fence: Queue) -> None:
+    With no fence it takes nothing, and only finds room that is idle. It is spent once a plan has failed.
+    """
+
+    def __init__(self, books: Books, ask: Ask, fence: Queue | None) -> None:
         self._books = books
         self._ask = ask
         self._leaf = ask.application.queue
@@ -51,25 +57,33 @@ class Search:
         self._ancestors: dict[Queue, Queue] = {}
         self._entitled: dict[Queue, bool] = {}
         self._plan = Plan()
-        self._candidates = sorted(self._find_candidates(fence), key=self._reluctance)
-        able = dict.fromkeys(node for node in books.nodes.able(ask.terms.shape) if node.schedulable)
-        self._on_node: defaultdict[Node, list[Allocation]] = defaultdict(list)
-        for allocation in self._candidates:
-            if allocation.node in able:
-                self._on_node[allocation.node].append(allocation)
-        self._roomy = [node for node in able if not self._node_deficits(node)]
-        self.work = len(fence.allocations) + len(able)
+        self._candidates = sorted(self._find_candidates(fence), key=self._reluctance) if fence else []
+        self._by_size: list[Allocation] = []
+        self._able = dict.fromkeys(node for node in books.nodes.able(ask.terms.shape) if node.schedulable)
+        self._on_node: defaultdict[Node, deque[tuple[int, Allocation]]] = defaultdict(deque)
+        for place, allocation in enumerate(self._candidates):
+            if allocation.node in self._able:
+                self._on_node[allocation.node].append((place, allocation))
+        self._nodes = [(its[0][0], node) for node, its in self._on_node.items()]
+        """A heap, by the place of each node's best candidate."""
+        self._roomy = list(self._able)[::-1]
+        """Nodes that may have room with no further victim. The last is tried first."""
+        self.set_up = len(fence.allocations if fence else ()) + len(self._able)
+        self.work = 0
 
     def plan(self, ask: Ask) -> Plan | None:
         self._ask, self._plan, self._entitled = ask, Plan(), {}
-        for member in range(1, self._ask.members + 1):
-            best = min(self._options(member), key=lambda option: option[0], default=None)
-            if best is None:
+        for member in range(1, ask.members + 1):
+            quota: _Deficits = {}
+            for account in ask.application.accounts:
+                quota |= self._deficits(account, member) if account.limit else {}
+            if (option := self._with_room(quota) or self._with_fewest_victims(quota)) is None:
                 return None
-            _, node, victims = best
+            node, victims = option
             self._plan.seats[node] += 1
             self._plan.victims.update(dict.fromkeys(victims))
             self._plan.freed.update(_freed_by(victims))
+            self._roomy += [each.node for each in victims if each.node in self._able]
         return self._plan
 
     def _find_candidates(self, fence: Queue) -> Iterator[Allocation]:
@@ -82,61 +96,70 @@ class Search:
                 terms = each.ask.terms
                 if each.releasing or terms.shape.node or not any(name in each.granted for name in self._need):
                     continue
-                if leaf.priority_at(ancestor, terms.priority) <= rank and self._may_take(each, Counter()):
+                if leaf.priority_at(ancestor, terms.priority) <= rank and self._may_take(
+                    each, Counter(), None
+                ):
                     yield each
 
-    def _reluctance(self, allocation: Allocation) -> tuple[bool, bool, bool, int]:
-        terms = allocation.ask.terms
+    def _reluctance(self, allocation: Allocation) -> tuple[bool, bool, bool, bool, int]:
+        terms, unreachable = allocation.ask.terms, not allocation.node.schedulable
         return (
+            unreachable,
             not frees_soon(allocation, self._books),
             not terms.preemptible,
             terms.originator,
             -allocation.id,
         )
 
-    def _options(self, member: int) -> Iterator[tuple[tuple[int, ...], Node, list[Allocation]]]:
-        """For some nodes, the cost of seating the next member there, and the victims that it takes."""
-        quota: _Deficits = {}
-        for account in self._ask.application.accounts:
-            quota |= self._deficits(account, member) if account.limit else {}
-        seen: set[Node] = set()
-        compared = 0
-        for node in chain(self._roomy, (each.node for each in self._candidates if not each.releasing)):
-            if node in seen or (self._ask.terms.one_per_node and node in self._plan.seats):
-                continue
-            seen.add(node)
-            self.work += 1
-            deficits = self._node_deficits(node)
-            if (deficits and node not in self._on_node) or not node.could_run(self._ask.terms.shape):
-                continue
-            choices = self._choices(node, deficits, quota)
-            for victims in choices:
-                yield self._cost(victims), node, victims
-            compared += bool(choices)
-            # Nodes come in the order of their best candidate, so none further on does it with less.
-            if compared >= _NODES_COMPARED or any(self._cost(each) <= (0, 0, 0, 1, 1) for each in choices):
-                return
-            if not deficits and not choices:
-                return
+    def _size(self, allocation: Allocation) -> tuple[object, ...]:
+        covers = sum(min(1, allocation.granted[name] / amount) for name, amount in self._need.items())
+        return *self._reluctance(allocation)[:-1], -covers / allocation.ask.members
 
-    def _choices(self, node: Node, deficits: _Deficits, quota: _Deficits) -> list[list[Allocation]]:
-        """The victims if the newest go first, and if the largest do."""
-        if not node.schedulable:
-            return []
-        here, anywhere = self._on_node[node] if deficits else [], self._candidates if quota else []
-        newest = self._take(chain(here, anywhere), deficits | quota)
-        if newest is not None and len(newest) <= 1:
+    def _is_taken(self, node: Node) -> bool:
+        return self._ask.terms.one_per_node and node in self._plan.seats
+
+    def _with_room(self, quota: _Deficits) -> tuple[Node, list[Allocation]] | None:
+        while self._roomy:
+            node = self._roomy[-1]
+            if not (self._is_taken(node) or self._node_deficits(node)):
+                victims = min(self._choices([], {}, quota), key=self._cost, default=None)
+                return None if victims is None else (node, victims)
+            self._roomy.pop()
+        return None
+
+    def _with_fewest_victims(self, quota: _Deficits) -> tuple[Node, list[Allocation]] | None:
+        options: list[tuple[tuple[int, ...], int, Node, list[Allocation]]] = []
+        while self._nodes and len(options) < (_NODES_COMPARED if self.work < _THOROUGH_WORK else 1):
+            place, node = heappop(self._nodes)
+            its = self._on_node[node]
+            while its and (its[0][1].releasing or its[0][1] in self._plan.victims):
+                its.popleft()
+            if its and its[0][0] != place:
+                heappush(self._nodes, (its[0][0], node))
+            elif its and not self._is_taken(node):
+                choices = self._choices([each for _, each in its], self._node_deficits(node), quota)
+                options += sorted(((self._cost(each), place, node, each) for each in choices), key=_by_cost)[
+                    :1
+                ]
+                # Nodes come in the order of their best candidate, so none further on does it with less.
+                if choices and options[-1][0] <= (0, 0, 0, 1, 1):
+                    break
+        for _, place, node, _ in options:
+            heappush(self._nodes, (place, node))
+        return min(options, key=_by_cost)[2:] if options else None
+
+    def _choices(
+        self, here: list[Allocation], deficits: _Deficits, quota: _Deficits
+    ) -> list[list[Allocation]]:
+        """The victims if the newest go first and, on TaskManagers, if the largest do."""
+        self.work += 20 + 2 * len(here)
+        newest = self._take(chain(here, self._candidates if quota else ()), deficits | quota)
+        if newest is not None and (len(newest) <= 1 or not self._books.own):
             return [newest]
-
-        def by_size(each: Allocation) -> tuple[object, ...]:
-            covers = sum(min(1, each.granted[name] / amount) for name, amount in self._need.items())
-            return *self._reluctance(each)[:3], -covers / each.ask.members
-
-        self.work += len(here) + len(anywhere)
-        largest = self._take(
-            chain(sorted(here, key=by_size), sorted(anywhere, key=by_size)), deficits | quota
-        )
-        return [victims for victims in (newest, largest) if victims is not None]
+        if quota and not self._by_size:
+            self._by_size = sorted(self._candidates, key=self._size)
+        order = chain(sorted(here, key=self._size), self._by_size if quota else ())
+        return [victims for victims in (newest, self._take(order, deficits | quota)) if victims is not None]
 
     def _take(self, order: Iterable[Allocation], deficits: _Deficits) -> list[Allocation] | None:
         units: list[list[Allocation]] = []
@@ -146,8 +169,9 @@ class Search:
         for each in order if left else ():
             if each.releasing or each in taken or each in self._plan.victims:
                 continue
-            helps = any(each.granted[name] and each in pool.allocations for pool, name in left)
-            if helps and self._may_take(each, freed):
+            self.work += 1
+            wanted = {name for pool, name in left if each.granted[name] and each in pool.allocations}
+            if wanted and self._may_take(each, freed, wanted):
                 units.append(falls_with(each))
                 taken.update(units[-1])
                 freed.update(_freed_by(units[-1]))
@@ -163,17 +187,30 @@ class Search:
                 freed = without
         return [each for unit in units for each in unit]
 
-    def _may_take(self, allocation: Allocation, freed: Counter[tuple[Pool, str]]) -> bool:
-        """Only a queue that stays within its guarantee takes, and only one that is still over it gives."""
-        leaf = allocation.application.queue
+    def _may_take(
+        self, allocation: Allocation, freed: Counter[tuple[Pool, str]], wanted: Collection[str] | None
+    ) -> bool:
+        """Only a queue that stays within its guarantee takes, and only one that is over its own gives.
+
+        What counts is the guarantee for the `wanted` resources. None asks whether any of them would do.
+        """
+        leaf, own = allocation.application.queue, self._books.own
         ancestor = self._ancestors[leaf]
-        if not self._is_entitled(ancestor):
-            return False
         guarantors = leaf.guarantors(allocation.granted, ancestor)
-        return not guarantors or any(
-            queue.surplus(name) > freed[queue, name] + self._plan.freed[queue, name]
+        over = {
+            name: queue.surplus(name) > freed[queue, name] + self._plan.freed[queue, name]
             for name, queue in guarantors.items()
-        )
+        }
+        if not self._is_entitled(ancestor):
+            # A leaf that lives on the guarantee of a common ancestor takes only what exceeds another's own.
+            inherits = not self._leaf.guarantee_left(ancestor) and self._is_entitled(self._books.root)
+            return inherits and any(over[name] for name in wanted or self._need if name in over)
+        if wanted is None:
+            return not over or any(over.values()) or (own and any(name not in over for name in self._need))
+        if relevant := [name for name in wanted if name in over]:
+            return any(over[name] for name in relevant)
+        is_owed = own and all(name in self._leaf.guarantee_left(ancestor) for name in wanted)
+        return not over or is_owed or any(over.values())
 
     def _is_entitled(self, ancestor: Queue) -> bool:
         if ancestor not in self._entitled:
@@ -211,6 +248,10 @@ class Search:
             if (deficit := amount * members - room + (gathering.holds[pool][name] if gathering else 0)) > 0:
                 deficits[pool, name] = deficit
         return deficits
+
+
+def _by_cost(option: tuple[tuple[int, ...], int, Node, list[Allocation]]) -> tuple[int, ...]:
+    return option[0]
 
 
 def _freed_by(victims: list[Allocation]) -> Counter[tuple[Pool, str]]:

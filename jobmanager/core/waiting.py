@@ -2,7 +2,8 @@
 
 Asks that could be placed under just the same conditions share a lane, and only its front is ever tried. A
 lane that cannot be served is parked on the one resource that it lacks, and costs nothing until there is
-that much. Queues are ordered only while an open lane is below them.
+that much. When all open lanes with the same accounts lack the same quota, they are parked as one.
+Queues are ordered only while an open lane is below them.
 """
 
 from __future__ import annotations
@@ -13,8 +14,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobmanager.core.containers import Key, Line, Thresholds
-from jobmanager.core.objects import Application, Ask, Shape
-from jobmanager.core.pools import Account, Node
+from jobmanager.core.objects import NEVER, Application, Ask, Shape
+from jobmanager.core.pools import SEATS, Account, Node
 from jobmanager.core.queues import Queue
 
 _Where = tuple[str, frozenset[tuple[str, str]]]
@@ -37,6 +38,10 @@ class Lane:
     stale: dict[_Want, None] = field(default_factory=dict)
     """Those whose place is out of date. It is put right when the lane is next looked at."""
     parked_on: Account | _Where | None = None
+    short_of_seats: bool = False
+    """When it was last tried."""
+    examined: float = NEVER
+    """When a search for victims last failed."""
     possible: tuple[int, bool] = (-1, False)
     """Whether the nodes of that version could run it."""
 
@@ -53,6 +58,18 @@ class _Want:
     application: Application
     priority: int
     asks: OrderedDict[Ask, None] = field(default_factory=OrderedDict)
+
+
+@dataclass(slots=True, eq=False)
+class _Bundle:
+    """The open lanes that have the same accounts."""
+
+    leaf: Queue
+    least: dict[str, int]
+    """None of them needs less. SEATS is among the names."""
+    lanes: Line[Lane] = field(default_factory=Line)
+    size: int = 0
+    parked_on: Account | None = None
 
 
 class WaitingAsks:
@@ -72,11 +89,13 @@ class WaitingAsks:
         self._want_of: dict[Ask, _Want] = {}
         self._fresh: defaultdict[Application, dict[_Want, None]] = defaultdict(dict)
         """Each application's wants that are not stale."""
-        self._open_lanes: dict[Queue, Line[Lane]] = {}
+        self._bundles: dict[tuple[Account, ...], _Bundle] = {}
+        self._open_bundles: dict[Queue, Line[_Bundle]] = {}
         self._open_children: dict[Queue, Line[Queue]] = {}
         self._moved_lanes: dict[Lane, None] = {}
+        self._moved_bundles: dict[_Bundle, None] = {}
         self._moved_leaves: dict[Queue, None] = {}
-        self._parked_on_accounts: dict[Account, Thresholds[Lane]] = {}
+        self._parked_on_accounts: dict[Account, Thresholds[Lane | _Bundle]] = {}
         self._parked_on_nodes: dict[str, dict[frozenset[tuple[str, str]], Thresholds[Lane]]] = {}
 
     def add(self, ask: Ask) -> None:
@@ -106,8 +125,9 @@ class WaitingAsks:
         lane.wants.discard(want)
         if lane.emptied:
             del self.lanes[lane.key]
+            if lane.parked_on is None:
+                self._close(lane)
             self._unpark(lane)
-            self._close(lane)
 
     def reorder(self, application: Application) -> None:
         """Call when what decides the application's place in its leaf has changed."""
@@ -122,25 +142,25 @@ class WaitingAsks:
 
     def reorder_all(self) -> None:
         """Call when the capacity that shares are measured against has changed."""
-        self._moved_leaves.update(dict.fromkeys(self._open_lanes))
+        self._moved_leaves.update(dict.fromkeys(self._open_bundles))
         for application in [each for each in self._fresh if each.allocated and each.queue.policies.fair]:
             self.reorder(application)
 
     def first_open(self) -> Lane | None:
         while self._moved_lanes:
             lane = self._moved_lanes.popitem()[0]
-            line = self._open_lanes.get(lane.leaf)
-            if line is None:
-                line = self._open_lanes[lane.leaf] = Line()
-                self._moved_leaves[lane.leaf] = None
-            line.put(lane, self._freshen(lane).first_key())
+            bundle = self._bundles[lane.key.accounts]
+            bundle.lanes.put(lane, self._freshen(lane).first_key())
+            self._moved_bundles[bundle] = None
+        while self._moved_bundles:
+            self._refile_bundle(self._moved_bundles.popitem()[0])
         while self._moved_leaves:
             self._refile_lineage(self._moved_leaves.popitem()[0])
         queue = self._root
         while (children := self._open_children.get(queue)) is not None:
             queue = children.first()
-        if (lanes := self._open_lanes.get(queue)) is not None:
-            return lanes.first()
+        if (bundles := self._open_bundles.get(queue)) is not None:
+            return bundles.first().lanes.first()
         self.least_need = None
         return None
 
@@ -159,9 +179,14 @@ class WaitingAsks:
         return sorted(lanes, key=lambda lane: (places[lane.leaf], self._freshen(lane).first_key()))
 
     def park_on_account(self, lane: Lane, account: Account, name: str, amount: int) -> None:
+        bundle = self._bundles[lane.key.accounts]
         self._close(lane)
         lane.parked_on = account
-        self._parked_on_accounts.setdefault(account, Thresholds()).put(lane, name, amount)
+        parked = self._parked_on_accounts.setdefault(account, Thresholds())
+        parked.put(lane, name, amount)
+        if bundle.size and bundle.least.get(name, 0) > max(0, account.vacancy(name)):
+            bundle.parked_on = account
+            parked.put(bundle, name, bundle.least[name])
 
     def park_on_nodes(self, lane: Lane) -> None:
         self._close(lane)
@@ -178,8 +203,11 @@ class WaitingAsks:
 
     def wake_account(self, account: Account) -> None:
         if parked := self._parked_on_accounts.get(account):
-            for lane in parked.take(account.vacancy):
-                self.reopen(lane)
+            for each in parked.take(account.vacancy):
+                if isinstance(each, Lane):
+                    self.reopen(each)
+                else:
+                    self._resume(each)
 
     def wake_node(self, node: Node) -> None:
         for required in ("", node.id):
@@ -202,21 +230,44 @@ class WaitingAsks:
             self._open(lane)
 
     def _open(self, lane: Lane) -> None:
+        need = {**lane.key.shape.resources, SEATS: 0 if lane.key.seated else 1}
+        bundle = self._bundles.get(lane.key.accounts)
+        if bundle is None:
+            bundle = self._bundles[lane.key.accounts] = _Bundle(lane.leaf, need)
+        bundle.least = _least(bundle.least, need)
+        bundle.size += 1
         self._moved_lanes[lane] = None
-        need, least = lane.key.shape.resources, self.least_need
-        self.least_need = (
-            dict(need.items()) if least is None else {name: min(least[name], need[name]) for name in least}
-        )
+        self._resume(bundle)
+
+    def _resume(self, bundle: _Bundle) -> None:
+        self._unpark(bundle)
+        self._moved_bundles[bundle] = None
+        self.least_need = _least(self.least_need or bundle.least, bundle.least)
 
     def _close(self, lane: Lane) -> None:
+        bundle = self._bundles[lane.key.accounts]
         self._moved_lanes.pop(lane, None)
-        if line := self._open_lanes.get(lane.leaf):
-            line.discard(lane)
-            if not line:
-                del self._open_lanes[lane.leaf]
-                self._moved_leaves[lane.leaf] = None
+        self._moved_bundles[bundle] = None
+        bundle.lanes.discard(lane)
+        bundle.size -= 1
+        if not bundle.size:
+            del self._bundles[lane.key.accounts]
+            self._unpark(bundle)
 
-    def _unpark(self, lane: Lane) -> None:
+    def _refile_bundle(self, bundle: _Bundle) -> None:
+        leaf, line = bundle.leaf, self._open_bundles.get(bundle.leaf)
+        if bundle.size and bundle.parked_on is None:
+            if line is None:
+                line = self._open_bundles[leaf] = Line()
+                self._moved_leaves[leaf] = None
+            line.put(bundle, bundle.lanes.first_key())
+        elif line is not None:
+            line.discard(bundle)
+            if not line:
+                del self._open_bundles[leaf]
+                self._moved_leaves[leaf] = None
+
+    def _unpark(self, lane: Lane | _Bundle) -> None:
         where, lane.parked_on = lane.parked_on, None
         if isinstance(where, Account):
             if (parked := self._parked_on_accounts.get(where)) is not None:
@@ -224,9 +275,9 @@ class WaitingAsks:
                 if not parked:
                     del self._parked_on_accounts[where]
         elif where and (by_constraints := self._parked_on_nodes.get(where[0])):
-            if (parked := by_constraints.get(where[1])) is not None:
-                parked.discard(lane)
-                if not parked:
+            if (on_nodes := by_constraints.get(where[1])) is not None and isinstance(lane, Lane):
+                on_nodes.discard(lane)
+                if not on_nodes:
                     del by_constraints[where[1]]
             if not by_constraints:
                 del self._parked_on_nodes[where[0]]
@@ -270,7 +321,7 @@ class WaitingAsks:
         return (served, share, rank, backlog, queue.serial)
 
     def _refile_lineage(self, queue: Queue) -> None:
-        is_open, lines = queue in self._open_lanes, self._open_children
+        is_open, lines = queue in self._open_bundles, self._open_children
         while (parent := queue.parent) is not None:
             line = lines.get(parent)
             if is_open:
@@ -282,6 +333,10 @@ class WaitingAsks:
                 if not (is_open := bool(line)):
                     del lines[parent]
             queue = parent
+
+
+def _least(one: dict[str, int], other: dict[str, int]) -> dict[str, int]:
+    return one if one == other else {name: min(amount, other.get(name, 0)) for name, amount in one.items()}
 
 
 def _steps(leaf: Queue) -> Iterator[tuple[Queue, Queue]]:

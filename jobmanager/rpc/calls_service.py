@@ -6,7 +6,7 @@ from typing import Protocol
 
 from jobmanager.execution.plan import JobId
 from jobmanager.rpc.contexts import Call, Stream, as_status, messages
-from jobmanager.rpc.waits import TimedCall, waits_of
+from jobmanager.rpc.waits import TimedCall, Waits
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.call_ledger import CallLedger
 from jobmanager.scheduling.call_session import CallSession
@@ -25,9 +25,9 @@ class _Stream(Stream[pb.CallsRequest, pb.CallsResponse], TimedCall, Protocol):
 
 
 class CallsService(calls_pb2_grpc.CallsServicer):
-    def __init__(self, runtime: Runtime) -> None:
+    def __init__(self, runtime: Runtime, waits: Waits) -> None:
         self._runtime = runtime
-        self._waits = waits_of(runtime)
+        self._waits = waits
         self._attached: dict[CallSession, _Stream] = {}
 
     async def Exchange(self, request_iterator: object, context: _Stream) -> None:  # type: ignore[override]

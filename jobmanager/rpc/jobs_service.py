@@ -16,7 +16,7 @@ from jobmanager.rpc.job_lookup import find_plan, find_subtask, stored_spec
 from jobmanager.rpc.log_reading import read_logs
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.task_listing import list_tasks
-from jobmanager.rpc.waits import TimedCall, waits_of
+from jobmanager.rpc.waits import TimedCall, Waits
 from jobmanager.runtime import Runtime
 from slotyard.daemon import first_to_end
 from slotyard.errors import InvalidRequest, Refused
@@ -34,11 +34,11 @@ _JOBS_PER_PAGE: Final = 50
 class JobsService(jobs_pb2_grpc.JobsServicer):
     """Every reply about a job waits for the journal, so that no client sees what a crash could undo."""
 
-    def __init__(self, runtime: Runtime, links: NodeLinks) -> None:
+    def __init__(self, runtime: Runtime, links: NodeLinks, waits: Waits) -> None:
         self._runtime = runtime
         self._dispatcher = runtime.dispatcher
         self._links = links
-        self._waits = waits_of(runtime)
+        self._waits = waits
         self._keys = asyncio.Lock()
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Call) -> pb.SubmitJobResponse:

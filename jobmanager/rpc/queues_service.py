@@ -17,7 +17,7 @@ from jobmanager.core.queues import Queue
 from jobmanager.core.states import ApplicationState
 from jobmanager.execution.plan import JobId
 from jobmanager.rpc.contexts import Call, as_status
-from jobmanager.rpc.scheduler_service import ResourceManagers
+from jobmanager.rpc.si_registrations import ResourceManagers
 from jobmanager.rpc.views import allocation_status
 from jobmanager.runtime import Runtime
 from slotyard.errors import NotFound
@@ -36,6 +36,7 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
         self._runtime = runtime
         self._rm = runtime.dispatcher.rm
         self._managers = managers
+        self._applying = asyncio.Lock()
 
     async def ListQueues(self, request: pb.ListQueuesRequest, context: Call) -> pb.ListQueuesResponse:
         await self._runtime.durable()
@@ -71,11 +72,16 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
 
     async def GetConfig(self, request: pb.GetConfigRequest, context: Call) -> pb.Config:
         await self._runtime.durable()
-        return pb.Config(text=await stored_config.text_in_force(self._runtime.journal))
+        return pb.Config(text=(await stored_config.stored_texts(self._runtime.journal))[-1])
 
     async def ApplyConfig(self, request: pb.Config, context: Call) -> pb.ApplyConfigResponse:
+        async with self._applying:
+            return await self._apply(request, context)
+
+    async def _apply(self, request: pb.Config, context: Call) -> pb.ApplyConfigResponse:
         from jobmanager.config.changes import describe_changes
 
+        before = await stored_config.stored_texts(self._runtime.journal)
         loaded = await asyncio.to_thread(stored_config.load, request.text)
         response = pb.ApplyConfigResponse()
         for problem in loaded.problems:
@@ -93,7 +99,9 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
         with self._runtime.event() as now:
             self._rm.advance(now.steady)
             self._rm.configure(loaded.config)
-            self._runtime.dispatcher.journal.write(stored_config.record_of(request.text))
+            draining = any(queue.draining for queue in self._rm.home.tree.by_path.values())
+            for record in stored_config.records_of(request.text, before if draining else []):
+                self._runtime.dispatcher.journal.write(record)
         log.info("queues_applied", changes=response.changes[:100])
         await self._runtime.durable()
         return response

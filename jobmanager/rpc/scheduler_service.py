@@ -20,8 +20,6 @@ from slotyard.errors import InvalidRequest
 from slotyard.wire.v1 import si_pb2 as pb
 from slotyard.wire.v1 import si_pb2_grpc
 
-__all__ = ["ResourceManagers", "SchedulerService"]
-
 log = structlog.get_logger()
 
 _Request = TypeVar("_Request", pb.AllocationRequest, pb.ApplicationRequest, pb.NodeRequest)

@@ -9,9 +9,11 @@ from jobmanager.rpc.calls_service import CallsService
 from jobmanager.rpc.jobs_service import JobsService
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.queues_service import QueuesService
-from jobmanager.rpc.scheduler_service import ResourceManagers, SchedulerService
+from jobmanager.rpc.scheduler_service import SchedulerService
 from jobmanager.rpc.shim_service import add_shim_services
+from jobmanager.rpc.si_registrations import ResourceManagers
 from jobmanager.rpc.taskmanagers_service import TaskManagersService
+from jobmanager.rpc.waits import Waits
 from jobmanager.runtime import Runtime
 from slotyard.wire.serving import guarded_server
 from slotyard.wire.v1 import (
@@ -34,9 +36,10 @@ _PUBLIC = (
 
 async def build_server(runtime: Runtime, links: NodeLinks, token: str) -> grpc.aio.Server:
     server = guarded_server(lambda: token)
-    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, links), server)
+    waits = Waits(runtime)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, links, waits), server)
     blobs_pb2_grpc.add_BlobsServicer_to_server(BlobsService(runtime), server)
-    calls_pb2_grpc.add_CallsServicer_to_server(CallsService(runtime), server)
+    calls_pb2_grpc.add_CallsServicer_to_server(CallsService(runtime, waits), server)
     taskmanagers_pb2_grpc.add_TaskManagersServicer_to_server(TaskManagersService(runtime, links), server)
     managers = ResourceManagers(runtime)
     si_pb2_grpc.add_SchedulerServicer_to_server(SchedulerService(runtime, managers), server)

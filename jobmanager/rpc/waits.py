@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from functools import cache
 from typing import Final, Protocol
 
 import structlog
@@ -114,12 +113,6 @@ class Waits:
         if not (slot and slot.node == wait.waiter.node and slot.executions):
             return None
         return None if _task_in(slot).state is TaskState.CANCELING else (slot, job)
-
-
-@cache
-def waits_of(runtime: Runtime) -> Waits:
-    """The services share one, since a deadlock can span the calls of both."""
-    return Waits(runtime)
 
 
 def _task_in(slot: Slot) -> Execution:

@@ -8,7 +8,7 @@ from jobmanager.core.decisions import Revoked
 from jobmanager.core.objects import Allocation
 from jobmanager.execution.plan import JobId
 
-UNCONFIRMED_SECONDS: Final = 60.0
+UNCONFIRMED_SECONDS: Final = 10.0
 """How long the core waits for a shim to confirm a release, before it frees its own nodes regardless."""
 
 

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Final
 
 from jobmanager.core.decisions import Allocated, Decision, Recalled, Revoked, application_in
 from jobmanager.core.objects import Allocation
@@ -34,6 +35,9 @@ from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_source import BoundAllocation, OwnAsk, SlotSource, submission_of, terms_of
 from slotyard.labels import HOSTNAME
 
+GRANTS_PER_STEP: Final = 2000
+"""About a fifth of a second, after which heartbeats and requests get their turn."""
+
 
 class Dispatcher:
     def __init__(self, rm: RMProxy, epoch: int, heartbeat_timeout: float, last_job: int = 0) -> None:
@@ -56,8 +60,14 @@ class Dispatcher:
         """Gateways that have gained instructions."""
         self.last_job = last_job
         self._review_due = False
+        self._grants_left = GRANTS_PER_STEP
         self._timed: dict[JobId, None] = {}
         self._dead: list[Instance] = []
+
+    @property
+    def cut_short(self) -> bool:
+        """The last step may have left grants to make, so another should follow."""
+        return self._grants_left <= 0
 
     def register(self, registration: Registration, now: Now) -> Instance | Refusal:
         known = self.instances.by_resource_id.get(registration.location.resource_id)
@@ -184,11 +194,12 @@ class Dispatcher:
         touched: dict[JobId, None] = {}
         woken = self.context.woken
         self.rm.advance(now.steady)
+        self._grants_left = GRANTS_PER_STEP
         while True:
             for job_id in list(woken):
                 if job_id in self.jobs:
                     self.jobs[job_id].declare_needs(now)
-            self.place(now)
+            self._place(now)
             if not woken:
                 return touched
             for job_id in list(woken):
@@ -196,9 +207,12 @@ class Dispatcher:
                     self._advance(self.jobs[job_id], now)
                 touched[job_id] = woken.pop(job_id)
 
-    def place(self, now: Now) -> None:
+    def _place(self, now: Now) -> None:
         """Lets the core decide, and passes its decisions on."""
-        while (decisions := self.rm.schedule()) or self._review_due:
+        while (decisions := self.rm.schedule(max(0, self._grants_left))) or (
+            self._review_due and not self.cut_short
+        ):
+            self._grants_left -= sum(isinstance(decision, Allocated) for decision in decisions)
             for decision in decisions:
                 self._carry_out(decision, now)
             if not decisions:

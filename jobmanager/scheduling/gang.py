@@ -39,6 +39,8 @@ class Gang(Failover):
         self.size = graph.plan.label.gang
         self.error = ""
         """Names the first failure, once the gang has failed for good."""
+        self.last_break = ""
+        """What ended the round before this one."""
         self._journal_ledger = ledger
         self._pool = pool
         self._deployer = deployer
@@ -144,6 +146,7 @@ class Gang(Failover):
         running = self._graph.state in (JobState.RUNNING, JobState.RESTARTING)
         if cause and self._charge(cause) and running and not self._vertex.plan.no_requeue:
             self._round += 1
+            self.last_break = f"rank {cause.subtask} ended its attempt {cause.number}: {cause.message}"
             self._graph.transition(JobState.RESTARTING, now.wall)
             # Its next slots follow these outcomes into the journal, and nothing is deployed before that.
             self._strategy.restart(self._vertex.start_over(self._round, {}, now.wall), now.wall)

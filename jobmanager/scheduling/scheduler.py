@@ -161,11 +161,15 @@ class DefaultScheduler:
         if self.ledger.full:
             return Explanation("throttled", "the client has not taken the results that are ready")
         if explanation := self.pool.source.why_waiting():
-            preempted = f"; earlier, it was {self.graph.last_preemption}" if self.graph.preemptions else ""
-            return Explanation(explanation.reason, explanation.message + preempted)
+            return Explanation(explanation.reason, explanation.message + self._earlier())
         if throttle and len(self.pool.slots) >= throttle:
             return Explanation("throttled", f"{waiting} tasks wait, since at most {throttle} may run at once")
         return Explanation("not-waiting", "its slots are granted, and its tasks are about to start")
+
+    def _earlier(self) -> str:
+        if self.gang and self.gang.last_break:
+            return f"; earlier, {self.gang.last_break}"
+        return f"; earlier, it was {self.graph.last_preemption}" if self.graph.preemptions else ""
 
     def _declare(self) -> None:
         # A task that is queued in a slot has no use for another until its node returns it.

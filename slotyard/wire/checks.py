@@ -24,7 +24,6 @@ def check_spec(spec: pb.JobSpec) -> None:
     check_name("name", spec.name)
     check_name("key", spec.key)
     check_name("queue", spec.queue)
-    check_name("parent_slot", spec.parent_slot)
     if spec.max_fails < 0:
         raise InvalidRequest("max_fails must be 0 or more")
     if len(spec.vertices) != 1:

@@ -24,6 +24,10 @@ def config_of(document):
     return loaded.config
 
 
+def key_of(ask):
+    return ask.key.partition("\0")[0]
+
+
 def today(states):
     """Later YuniKorns have no Starting, and enter Running in its place."""
     states = [str(state) for state in states]
@@ -59,23 +63,20 @@ class Replay:
         self.apps[id] = self.rm.add_application(self.partition, submission)
 
     def ask(self, app, key, resource, count=1, **fields):
-        if not self.apps[app].ended:
-            self.rm.ask(self.apps[app], key, self._terms(resource, **fields), count)
+        """The cases describe a YuniKorn in which every allocation has an ask of its own."""
+        for number in range(0 if self.apps[app].ended else count):
+            self.rm.ask(self.apps[app], f"{key}\0{number}", self._terms(resource, **fields), 1)
 
     def running(self, app, key, resource, node, **fields):
         self.rm.adopt(self.apps[app], key, self._terms(resource, **fields), self.nodes[node])
 
     def schedule(self, limit=None):
         goal = len(self.order) + limit if limit else None
-        reviewed = False
         while goal is None or len(self.order) < goal:
-            if self._confirm(self.rm.schedule(1)):
-                reviewed = False
-            elif reviewed:
+            # YuniKorn reserves and preempts in the same walk in which it allocates.
+            self.rm.review()
+            if not self._confirm(self.rm.schedule(0) or self.rm.schedule(1)):
                 return
-            else:
-                self.rm.review()
-                reviewed = True
 
     def advance(self, seconds):
         self.now += seconds
@@ -89,12 +90,13 @@ class Replay:
 
     def resize(self, app, key, resource):
         application = self.apps[app]
-        placed = [each for each in application.allocations.values() if each.ask.key == key]
+        placed = [each for each in application.allocations.values() if key_of(each.ask) == key]
         for allocation in placed:
             self.rm.record_size(allocation, Resources(resource))
-        if ask := application.asks.get(key):
-            self.rm.ask(application, key, ask.terms._replace(shape=Shape(Resources(resource))), ask.pending)
-        assert placed or ask
+        pending = [ask for ask in application.asks.values() if key_of(ask) == key]
+        for ask in pending:
+            self.rm.ask(application, ask.key, ask.terms._replace(shape=Shape(Resources(resource))), 1)
+        assert placed or pending
 
     def reload(self, config):
         self.rm.configure(config_of(config))
@@ -137,9 +139,9 @@ class Replay:
     def _confirm(self, decisions):
         for decision in decisions:
             if isinstance(decision, Allocated):
-                self.order += [each.ask.key for each in decision.allocations]
+                self.order += [key_of(each.ask) for each in decision.allocations]
             elif isinstance(decision, Revoked):
-                self.released[TERMINATIONS[decision.cause]].append(decision.allocation.ask.key)
+                self.released[TERMINATIONS[decision.cause]].append(key_of(decision.allocation.ask))
                 self.rm.release(decision.allocation, decision.cause is Cause.PLACEHOLDER_REPLACED)
         return bool(decisions)
 

@@ -160,7 +160,6 @@ class JobSpec(google.protobuf.message.Message):
     MAX_FAILS_FIELD_NUMBER: builtins.int
     QUEUE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
-    PARENT_SLOT_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in listings. By default, the name of the program."""
     key: builtins.str
@@ -173,8 +172,6 @@ class JobSpec(google.protobuf.message.Message):
     """The queue to ask for, as in "root.ml" or "ml". The cluster's placement rules decide."""
     priority: builtins.int
     """Higher goes first."""
-    parent_slot: builtins.str
-    """The id of the allocation whose task submitted this job, if one did."""
     @property
     def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Vertex]:
         """The job's work. A job has exactly one vertex."""
@@ -189,10 +186,9 @@ class JobSpec(google.protobuf.message.Message):
         max_fails: builtins.int | None = ...,
         queue: builtins.str = ...,
         priority: builtins.int = ...,
-        parent_slot: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "max_fails", b"max_fails"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "parent_slot", b"parent_slot", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_fails", b"_max_fails"]) -> typing.Literal["max_fails"] | None: ...
 
 global___JobSpec = JobSpec

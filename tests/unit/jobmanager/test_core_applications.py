@@ -109,6 +109,16 @@ def test_busy_leaf_cannot_become_a_parent_and_a_job_restored_to_one_gets_the_rec
     assert restored.queue.path == "root.@recovery@"
 
 
+def test_removed_queue_keeps_its_limits_across_a_restart():
+    earlier = config(queue("a", max=2), queue("b"))
+    submission = Core(earlier).add("a").submission
+    core = Core(config(queue("b")), n=8)
+    core.rm.remember(earlier)
+    ask = core.rm.ask(core.rm.add_application(core.partition, submission, "root.a"), "main", terms(), 8)
+    core.schedule()
+    assert (len(held(ask)), core.queue("root.a").draining) == (2, True)
+
+
 def test_new_user_limit_counts_what_already_runs():
     core = Core(config(queue("default")), n=4)
     first = core.ask(2)
@@ -176,7 +186,7 @@ def test_impossible_ask_is_explained_with_numbers(wanted, cause):
             "max-applications",
             "is 1 running application",
         ),
-        ({}, "no-room", "at most 1 CPU free on 2 of the 2 nodes"),
+        ({}, "no-room", "at most 1 CPU free on all 2 nodes"),
     ],
 )
 def test_waiting_is_explained_by_the_limit_that_causes_it(bound, reason, numbers):

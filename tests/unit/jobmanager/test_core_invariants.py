@@ -192,8 +192,15 @@ class Run:
             reserved = {each.ask for each in self.books.reservations}
             seated = {each for each in self.applications() if each.seated}
             grants = self.note(self.rm.schedule(1))
+            if any(each.seated and not each.allocations for each in set(self.applications()) - seated):
+                # A job has kept a seat that came with too little room, so others may have lost theirs.
+                places = {
+                    ask: place
+                    for ask, place in places.items()
+                    if ask.application.seated and (ask.application in seated or ask.allocations)
+                }
             if not grants:
-                assert not places, "room was left unused"
+                assert not list(self.placeable()), "room was left unused"
                 return
             (allocations,) = grants
             ask = allocations[0].ask

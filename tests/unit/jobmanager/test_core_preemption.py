@@ -177,3 +177,58 @@ def test_lowered_maximum_stops_nothing_unless_asked_to(enabled, kept):
     assert core.comply(core.wait(9)) == []
     victims(core)
     assert [len(held(ask)) for ask in asks] == kept
+
+
+@pytest.mark.parametrize(("nodes", "victim", "stopped"), [(4, terms(4), 1), (16, terms(gang=4), 4)])
+def test_room_that_one_victim_frees_serves_every_ask_that_fits_in_it(nodes, victim, stopped):
+    core = two_teams(b=4, **{f"n{number}": 16 // nodes for number in range(nodes)})
+    for _ in range(4):
+        core.ask(victim.gang or 1, victim, queue="a")
+    core.schedule()
+    asker = core.ask(4, queue="b")
+    assert len(victims(core)) == stopped
+    assert len(held(asker)) == 4
+
+
+def test_what_counts_is_the_guarantee_for_the_resource_that_is_short():
+    def team(name, **guaranteed):
+        return {"name": name, "resources": {"guaranteed": guaranteed}}
+
+    core = Core(config(team("a", vcore=4, memory=4), team("b", vcore=6, fpga=1), queue("c")))
+    core.add_node("n", cpus(8, memory=100, fpga=1))
+    unguaranteed = core.ask(4, queue="c")
+    core.schedule()
+    core.ask(4, terms(resources={"memory": 10}), queue="a")
+    core.schedule()
+    core.ask(4, queue="b")
+    assert set(victims(core)) == {unguaranteed}
+
+    core = Core(config(team("a", vcore=4), team("b", vcore=4, fpga=1)))
+    core.add_node("n", cpus(8, fpga=1))
+    with_fpga = core.ask(1, terms(resources={"fpga": 1}), queue="a")
+    core.schedule()
+    core.ask(1, terms(resources={"fpga": 1}), queue="b")
+    assert victims(core) == [with_fpga]
+
+
+def test_guarantee_is_delivered_when_both_a_parent_s_maximum_and_the_nodes_are_full():
+    team = queue("p", 4, 4, queues=[queue("x", 2), queue("y", 2)])
+    core = Core(config(team, queue("a")), n1=2, n2=2, n3=2, n4=2)
+    running(core, 1, 1, 1, 1, queue="root.p.y")
+    running(core, 1, 1, 1, 1)
+    asker = core.ask(1, terms(2), queue="root.p.x")
+    victims(core)
+    assert held(asker)
+
+
+def test_hopeless_asks_keep_nobody_from_their_guarantee():
+    unsorted = {"application.sort.priority": "disabled"}
+    core = Core(config(queue("a"), queue("b", 50, properties=unsorted)), **{f"n{n}": 8 for n in range(500)})
+    core.ask(4000, queue="a")
+    core.schedule()
+    for size in range(8, 0, -1):
+        core.ask(1, terms(size, priority=-1), queue="b")
+    asker = core.ask(queue="b")
+    for _ in range(5):
+        core.comply(core.wait(31))
+    assert held(asker)

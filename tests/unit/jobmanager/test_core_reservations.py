@@ -133,3 +133,36 @@ def test_room_held_behind_something_that_never_ends_is_let_go_at_growing_interva
         assert len(held(small)) == 1
         core.rm.remove_application(small.application)
         core.wait()
+
+
+def test_gang_is_not_starved_of_a_seat_by_smaller_jobs():
+    core = Core(config(queue("default", maxapplications=3)), a=4)
+    stagger(core, 3)
+    assert seconds_until_granted(core, core.ask(4, terms(gang=4)), backlog=3) <= DELAY + 4
+
+
+@pytest.mark.parametrize("bound", [{}, {"max": 4}])
+def test_higher_priority_passes_a_reservation(bound):
+    core = Core(config(queue("default", **bound)), a=8 if bound else 4)
+    core.ask()
+    gang = core.ask(4, terms(gang=4))
+    core.wait(DELAY)
+    assert gang.gathering
+    urgent = core.ask(1, terms(priority=1))
+    core.wait()
+    assert held(urgent)
+    core.wait()
+    assert gang.gathering
+
+
+def test_nothing_is_held_for_a_gang_that_another_team_s_guarantee_leaves_no_room_for():
+    core = Core(config(queue("a", 4), queue("b", 4)), m=4, n=4)
+    array = core.ask(100, queue="a")
+    core.schedule()
+    gang = core.ask(6, terms(gang=6), queue="b")
+    core.wait(100)
+    assert not core.partition.books.reservations
+    assert "until root.a needs less of its guarantee" in core.why(gang).message
+    core.rm.set_count(array, 8)
+    core.wait(1)
+    assert gang.gathering
