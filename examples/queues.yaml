@@ -1,5 +1,6 @@
-# Three teams on a cluster of about 64 CPUs and 256Gi of memory. docs/queues-file.md has every key.
+# Three teams on a cluster of 8 CPUs. docs/queues-file.md has every key, and memory works as vcore does.
 #
+#   slotyard up --taskmanagers 2 --slots 4
 #   slotyard config check examples/queues.yaml
 #   slotyard config apply examples/queues.yaml
 #   slotyard run --queue root.data -- echo hello
@@ -16,30 +17,30 @@ partitions:
         queues:
           - name: ml
             resources:
-              guaranteed: {vcore: 32, memory: 128Gi}   # no max: it may borrow all that is idle
+              guaranteed: {vcore: 4}     # no max: it may borrow all that is idle
             queues:                      # work runs in the leaves
               - name: training
                 resources:
-                  guaranteed: {vcore: 24, memory: 96Gi}
+                  guaranteed: {vcore: 3}
                 properties:
                   application.sort.policy: fifo        # finish one run before the next
               - name: notebooks
                 resources:
-                  guaranteed: {vcore: 8, memory: 32Gi}
+                  guaranteed: {vcore: 1}
                 limits:
                   - users: ["*"]         # each user, separately
-                    maxresources: {vcore: 4, memory: 16Gi}
+                    maxresources: {vcore: 2}
 
           - name: data
             maxapplications: 20          # further jobs wait
             resources:
-              guaranteed: {vcore: 16, memory: 64Gi}
-              max: {vcore: 48, memory: 192Gi}
+              guaranteed: {vcore: 2}
+              max: {vcore: 6}
 
           - name: web
             resources:
-              guaranteed: {vcore: 8, memory: 32Gi}
-              max: {vcore: 16, memory: 64Gi}
+              guaranteed: {vcore: 2}
+              max: {vcore: 4}
             properties:
               priority.offset: 100       # served before the other teams
               preemption.delay: 10s      # how long it waits before taking its guarantee back
@@ -47,4 +48,4 @@ partitions:
           # Jobs that name no queue. With no guarantee, all that they hold is borrowed.
           - name: default
             resources:
-              max: {vcore: 16, memory: 64Gi}
+              max: {vcore: 4}

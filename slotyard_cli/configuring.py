@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from jobmanager.config.loading import Problem, format_problem, load
-from jobmanager.core.config import Config, QueueConfig
+from jobmanager.core.config import DEFAULT_PARTITION, Config, QueueConfig
 from slotyard.yaml_nodes import read_text
 from slotyard_cli.flags import AccessFile, Address, Debug, Json
 from slotyard_cli.terminal import complain, plain, print_json, say
@@ -36,7 +36,11 @@ def check(file: _File, json: Json = False, debug: Debug = False) -> None:
             say(f"{file} has {_tally(loaded.problems)}")
         else:
             warnings = f", with {_tally(loaded.problems)}" if loaded.problems else ""
-            print(plain(f"{file} is valid{warnings}: {_summary(loaded.config)}"))
+            usable = any(each.name == DEFAULT_PARTITION for each in loaded.config.partitions)
+            refused = (
+                f'is well formed, but a JobManager refuses it, as no partition is named "{DEFAULT_PARTITION}"'
+            )
+            print(plain(f"{file} {f'is valid{warnings}' if usable else refused}: {_summary(loaded.config)}"))
     if loaded.config is None:
         raise typer.Exit(2)
 

@@ -59,7 +59,7 @@ def test_json_lists_the_same_problems(cluster):
 def test_a_warning_is_no_failure(cluster):
     example = (ROOT / "examples" / "queues.yaml").read_text()
 
-    done = check(cluster, example.replace("memory: 16Gi", "memory: 4"), status=0)
+    done = check(cluster, example.replace("maxresources: {vcore: 2}", "maxresources: {memory: 4}"), status=0)
 
     assert done.stdout == "queues.yaml is valid, with 1 warning: 1 partition, 7 queues, 0 placement rules\n"
     assert done.stderr.startswith("warning: queues.yaml:")
@@ -70,6 +70,12 @@ def test_an_empty_file_is_answered_with_one_that_works(cluster):
 
     assert complaint.startswith("error: queues.yaml: the file is empty\n")
     assert check(cluster, complaint.splitlines()[1].partition("is: ")[2], status=0).stderr == ""
+
+
+def test_the_summary_says_when_a_jobmanager_would_refuse_the_file(cluster):
+    done = check(cluster, "partitions: [{name: gpu, queues: [{name: a, submitacl: '*'}]}]", status=0)
+
+    assert "a JobManager refuses it" in done.stdout and "valid" not in done.stdout
 
 
 def test_a_missing_file(cluster):
