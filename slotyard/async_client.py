@@ -44,8 +44,10 @@ class AsyncClient:
     async def job(self, id: int) -> "AsyncJob":
         return AsyncJob(self._session, await asyncio.to_thread(self._client.job, id))
 
-    async def jobs(self, *, ended: int = 100) -> list[JobStatus]:
-        return await asyncio.to_thread(self._client.jobs, ended=ended)
+    async def jobs(
+        self, *, ended: int = 100, user: str | None = None, queue: str | None = None
+    ) -> list[JobStatus]:
+        return await asyncio.to_thread(self._client.jobs, ended=ended, user=user, queue=queue)
 
     async def nodes(self) -> list[NodeStatus]:
         return await asyncio.to_thread(self._client.nodes)

@@ -10,7 +10,7 @@ import grpc
 from slotyard import limits, log_lines, status
 from slotyard.command import Command, spec_to_submit
 from slotyard.durations import parse_duration
-from slotyard.errors import JobFailed, WaitTimeout
+from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout
 from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.sizes import parse_size
@@ -61,9 +61,16 @@ class Client:
         job.status()
         return job
 
-    def jobs(self, *, ended: int = 100) -> list[JobStatus]:
-        """The jobs that have not ended, and the latest `ended` that have, by id."""
-        request = pb.ListJobsRequest(ended=whole_number(ended, "ended", 0, 2**31 - 1))
+    def jobs(self, *, ended: int = 100, user: str | None = None, queue: str | None = None) -> list[JobStatus]:
+        """The jobs that have not ended, and the latest `ended` that have, by id.
+
+        `user` and `queue` narrow the list. A queue includes those below it.
+        """
+        for name, value in (("user", user), ("queue", queue)):
+            if value is not None and not (isinstance(value, str) and value and value.isprintable()):
+                raise InvalidRequest(f"{name}: {value!r} is not a {name}'s name")
+        count = whole_number(ended, "ended", 0, 2**31 - 1)
+        request = pb.ListJobsRequest(ended=count, user=user or "", queue=queue or "")
         pages = self._session.stream(self._session.jobs.ListJobs, request)
         return [status.job_from_wire(job) for page in pages for job in page.jobs]
 

@@ -11,10 +11,11 @@ DEADLOCK: Final = "deadlock:"
 
 def own_waiter() -> pb.Waiter | None:
     """For a call that waits for a job with no limit on the time. None outside a task."""
-    job, slot, node = (os.environ.get(f"SLOTYARD_{name}", "") for name in ("JOB_ID", "SLOT", "NODE"))
-    if not (_is_id(job) and _is_id(slot) and node.isprintable()):
+    names = ("JOB_ID", "SLOT", "NODE", "JOURNAL_ID")
+    job, slot, node, journal_id = (os.environ.get(f"SLOTYARD_{name}", "") for name in names)
+    if not (_is_id(job) and _is_id(slot) and (node + journal_id).isprintable()):
         return None
-    return pb.Waiter(job=int(job), slot=int(slot), node=node)
+    return pb.Waiter(job=int(job), slot=int(slot), node=node, journal_id=journal_id)
 
 
 def _is_id(text: str) -> bool:

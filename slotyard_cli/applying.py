@@ -1,6 +1,7 @@
 """The verbs for Kubernetes manifests: apply, delete and pods."""
 
 import getpass
+import sys
 from contextlib import AbstractContextManager, closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -96,8 +97,8 @@ def delete(
     targets: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="APP...",
-            help="Applications' ids, or manifests as NAMESPACE/KIND/NAME.",
+            metavar="NAME...",
+            help="Applications' ids, or Pods and Deployments as [NAMESPACE/][KIND/]NAME.",
             show_default=False,
         ),
     ] = None,
@@ -106,13 +107,15 @@ def delete(
     address: Address = None,
     debug: Debug = False,
 ) -> None:
-    """Stop and remove what `apply` made: whole applications, or the manifests of a file.
+    """Stop and remove what `apply` made: Pods and Deployments, whole applications, or a file's manifests.
 
-    Example: slotyard delete nginx_2019_01_22_00001
+    Example: slotyard delete deployment/web
     """
     named = [workload.name for path in files or () for workload in _read(path)[1].workloads]
     if not (targets := [*(targets or ()), *named]):
-        raise InvalidRequest("name an application, or a file with -f; `slotyard pods` lists them")
+        raise InvalidRequest(
+            "name a Pod, a Deployment or an application, or a file with -f; `slotyard pods` lists them"
+        )
     request = pb.DeleteManifestsRequest(targets=map(plain, targets))
     with _connect(access, address) as session:
         response = session.call(session.manifests.DeleteManifests, request, repeatable=False)
@@ -135,19 +138,21 @@ def pods(
             for manifest in session.stream(session.manifests.ListManifests, pb.ListManifestsRequest())
             for status in manifest.pods
         ]
-        if not session.call(session.manifests.GetShim, pb.GetShimRequest()).connected:
-            complain("warning", _NO_SHIM.format("here changes"))
+        connected = session.call(session.manifests.GetShim, pb.GetShimRequest()).connected
     if json:
         print_json_array(listed)
     else:
         print_table(["POD", "APPLICATION", "STATE", "NODE", "RESTARTS", "JOBS", "MESSAGE"], map(_row, listed))
+    if not connected:
+        sys.stdout.flush()
+        complain("warning", "this list may be out of date: " + _NO_SHIM.format("starts or stops"))
 
 
 def _pod(manifest: pb.Manifest, status: pb.PodStatus) -> _Pod:
     containers = [_Container(each.container, each.job, each.run) for each in status.containers]
     node = status.node or None
     return _Pod(
-        status.name, manifest.name, manifest.application, status.phase, node, status.message, containers
+        status.name, manifest.name, manifest.application, status.state, node, status.message, containers
     )
 
 

@@ -25,6 +25,14 @@ def _job_or_application(text: str) -> str:
     return text.strip()
 
 
+def _job_or_pod(text: str) -> str:
+    return (
+        str(_job_id(text))
+        if re.fullmatch(r"[0-9_]*", text.strip()) or not text.isprintable()
+        else text.strip()
+    )
+
+
 AccessFile = Annotated[
     Path | None,
     typer.Option(
@@ -46,7 +54,19 @@ JobIds = Annotated[
 JobOrApplication = Annotated[
     str,
     typer.Argument(
-        parser=_job_or_application, metavar="ID", help="A job's id, or an application's.", show_default=False
+        parser=_job_or_application,
+        metavar="ID",
+        help="A job's id, an application's, or the name of a pod or a Deployment.",
+        show_default=False,
+    ),
+]
+JobOrPod = Annotated[
+    str,
+    typer.Argument(
+        parser=_job_or_pod,
+        metavar="ID",
+        help="A job's id, or a pod's name for its latest job.",
+        show_default=False,
     ),
 ]
 Task = Annotated[

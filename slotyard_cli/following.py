@@ -13,7 +13,8 @@ from slotyard.log_lines import STDOUT, Piece
 from slotyard.nesting import own_waiter
 from slotyard.states import ENDED, JobState
 from slotyard_cli import wording
-from slotyard_cli.flags import AccessFile, Address, Debug, JobId, JobIds, Json, Task
+from slotyard_cli.applications import find_job
+from slotyard_cli.flags import AccessFile, Address, Debug, JobIds, JobOrPod, Json, Task
 from slotyard_cli.progress import Screen
 from slotyard_cli.terminal import complain, outage_notice, print_json_array, say
 
@@ -50,7 +51,7 @@ def wait(
 
 
 def logs(
-    job: JobId,
+    id: JobOrPod,
     task: Task = None,
     attempt: Annotated[
         int | None, typer.Option(metavar="N", help="This attempt, from 0, instead of the latest.")
@@ -68,9 +69,9 @@ def logs(
     Example: slotyard logs 17 --task 3 --tail 20
     """
     with Client(access, address=address) as client:
-        status = client.job(job).status()
+        status = find_job(client, id).status()
         many = task is None and (sum(status.tasks.values()) > 1 or not status.command)
-        request, screen = log_lines.logs_request(job, task, attempt, tail, follow), Screen()
+        request, screen = log_lines.logs_request(status.id, task, attempt, tail, follow), Screen()
         if waiter := own_waiter():
             request.waiter.CopyFrom(waiter)
         for pieces in log_lines.read_logs(session_of(client), request, whole_lines=many and follow):

@@ -2,7 +2,7 @@
 
 import json
 import time
-from contextlib import suppress
+from contextlib import closing, suppress
 from pathlib import Path
 from typing import Annotated
 
@@ -13,8 +13,10 @@ from slotyard.errors import InvalidRequest, Refused
 from slotyard.files import lock_state_directory, write_private
 from slotyard.local_daemons import STOP_SECONDS, LocalDaemons
 from slotyard.wire.access import home, read_access
+from slotyard.wire.session import Session
+from slotyard.wire.v1 import queues_pb2
 from slotyard_cli.flags import Debug
-from slotyard_cli.terminal import say
+from slotyard_cli.terminal import complain, say
 
 
 def up(
@@ -56,6 +58,8 @@ def up(
         f"the cluster is up at {read_access(daemons.access_file).address}, with {nodes} and a shim; stop it "
         "with `slotyard down`"
     )
+    if queues:
+        _remark_if_not_in_force(queues, daemons.access_file)
 
 
 def down(debug: Debug = False) -> None:
@@ -85,6 +89,19 @@ def _check_queues(file: Path) -> None:
     print_problems(file, loaded.problems)
     if loaded.config is None:
         raise InvalidRequest(f"{file} has errors, so nothing was started")
+
+
+def _remark_if_not_in_force(file: Path, access: Path) -> None:
+    from slotyard.yaml_nodes import read_text
+
+    with closing(Session(read_access(access), 0)) as session:
+        in_force = session.call(session.queues.GetConfig, queues_pb2.GetConfigRequest()).text
+    if in_force != read_text(file.expanduser()):
+        complain(
+            "note",
+            f"{file} has not changed since it was last loaded, so the queues applied since stay in force\n"
+            f"see them with `slotyard config show`, or go back with `slotyard config apply {file}`",
+        )
 
 
 def _leave_up(daemons: LocalDaemons, running: dict[str, psutil.Process], queues: Path | None) -> None:

@@ -9,7 +9,7 @@ from slotyard.client import Client, Job, session_of
 from slotyard.errors import InvalidRequest
 from slotyard.sizes import format_size
 from slotyard.states import JobState
-from slotyard.status import NodeStatus, TaskStatus, task_from_wire
+from slotyard.status import JobStatus, NodeStatus, TaskStatus, task_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import task_state_to_wire
 from slotyard_cli import wording
@@ -94,6 +94,10 @@ def jobs(
     ended: Annotated[
         int, typer.Option(metavar="N", help="How many of the latest ended jobs to include.")
     ] = 100,
+    user: Annotated[str | None, typer.Option("--user", metavar="USER", help="Only this user's jobs.")] = None,
+    queue: Annotated[
+        str | None, typer.Option("--queue", metavar="QUEUE", help="Only the jobs in this queue or below it.")
+    ] = None,
     json: Json = False,
     access: AccessFile = None,
     address: Address = None,
@@ -101,27 +105,16 @@ def jobs(
 ) -> None:
     """List the jobs that have not ended, and the latest that have.
 
-    Example: slotyard jobs --ended 0
+    Example: slotyard jobs --queue root.ml --ended 0
     """
     with Client(access, address=address) as client:
-        found = client.jobs(ended=ended)
+        found = client.jobs(ended=ended, user=user, queue=queue)
     if json:
         print_json_array(found)
         return
-    rows = [
-        [
-            str(job.id),
-            job.name,
-            job.user,
-            job.queue,
-            wording.job_word(job),
-            wording.local_time(job.timestamps[JobState.CREATED]),
-            wording.elapsed(job),
-            wording.task_counts(job),
-        ]
-        for job in found
-    ]
-    print_table(["ID", "NAME", "USER", "QUEUE", "STATE", "SUBMITTED", "TIME", "TASKS"], rows)
+    ranked = any(job.priority for job in found)
+    headings = ["ID", "NAME", "USER", "QUEUE", *["PRIORITY"] * ranked, "STATE", "SUBMITTED", "TIME", "TASKS"]
+    print_table(headings, (_job_row(job, ranked) for job in found))
 
 
 def nodes(
@@ -143,6 +136,20 @@ def nodes(
     for node in found:
         for warning in node.warnings:
             complain("warning", f"{node.name}: {warning}")
+
+
+def _job_row(job: JobStatus, with_priority: bool) -> list[str]:
+    return [
+        str(job.id),
+        job.name,
+        job.user,
+        job.queue,
+        *[str(job.priority)] * with_priority,
+        wording.job_word(job),
+        wording.local_time(job.timestamps[JobState.CREATED]),
+        wording.elapsed(job),
+        wording.task_counts(job),
+    ]
 
 
 def _job_lines(job: Job) -> list[str]:

@@ -14,6 +14,7 @@ from slotyard.command import Command, spec_to_submit
 from slotyard.entries import entries_in, read_entries
 from slotyard.errors import InvalidRequest
 from slotyard.local_cluster import client_or_temporary
+from slotyard.queue_names import placed_elsewhere
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli.attached import Attached, interrupt_on_termination
 from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json, amounts, pairs
@@ -265,3 +266,5 @@ def _entries(file: str) -> list[str]:
 def _remark_on(answer: pb.SubmitJobResponse, spec: pb.JobSpec) -> None:
     if answer.existing:
         say(f"job {answer.id} already has the key {spec.key!r}, so no new job was made")
+    if remark := placed_elsewhere(spec.queue, answer.queue):
+        complain("note", f"job {answer.id} {remark}")

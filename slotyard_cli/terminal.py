@@ -21,6 +21,7 @@ _COLOURS: Final = {
     "alive": 32,
     "running": 36,
     "disconnected": 33,
+    "restarting": 33,
 }
 _ROWS_MEASURED: Final = 2000
 

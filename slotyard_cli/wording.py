@@ -9,6 +9,7 @@ from typing import Final
 
 from slotyard.client import how_it_ended
 from slotyard.durations import format_duration
+from slotyard.queue_names import full_path
 from slotyard.resources import MEMORY, VCORE, describe
 from slotyard.states import ENDED, JobState, TaskState
 from slotyard.status import Allocation, ApplicationStatus, JobStatus
@@ -92,7 +93,7 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
 
 def application_details(application: ApplicationStatus) -> list[tuple[str, str]]:
     queue, asked = application.queue, application.requested_queue
-    elsewhere = f" (it asked for {asked})" if asked and queue not in (asked, f"root.{asked}") else ""
+    elsewhere = f" (it asked for {asked})" if asked and queue != full_path(asked) else ""
     details = [
         ("state", application.state),
         ("message", application.message or ""),

@@ -18,7 +18,8 @@ CACHE_BYTES: Final = 4 * limits.GIB
 
 
 class JobFiles:
-    def __init__(self, job: int, directory: Path, cache: Path, uplink: Uplink) -> None:
+    def __init__(self, journal_id: str, job: int, directory: Path, cache: Path, uplink: Uplink) -> None:
+        self.journal_id = journal_id
         self.job = job
         self.logs = directory / "logs"
         self.work = directory / "work"

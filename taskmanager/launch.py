@@ -64,7 +64,7 @@ def make_launch(
         is_array=vertex.HasField("array") or vertex.HasField("gang"),
         task_count=_task_count(vertex),
         python=python,
-        env=_environment(vertex, granted, _identity(files.job, slot, node.name, rendezvous)),
+        env=_environment(vertex, granted, _identity(files, slot, node.name, rendezvous)),
         directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
         umask=surroundings.umask if surroundings.HasField("umask") else None,
         output=unescape(surroundings.output),
@@ -82,8 +82,14 @@ def _task_count(vertex: pb.Vertex) -> int:
     return vertex.array.task_count or vertex.gang.size or 1
 
 
-def _identity(job: int, slot: int, node: str, rendezvous: Mapping[str, str]) -> dict[bytes, bytes]:
-    variables = {"SLOTYARD_JOB_ID": job, "SLOTYARD_SLOT": slot, "SLOTYARD_NODE": node, **rendezvous}
+def _identity(files: JobFiles, slot: int, node: str, rendezvous: Mapping[str, str]) -> dict[bytes, bytes]:
+    variables = {
+        "SLOTYARD_JOURNAL_ID": files.journal_id,
+        "SLOTYARD_JOB_ID": files.job,
+        "SLOTYARD_SLOT": slot,
+        "SLOTYARD_NODE": node,
+        **rendezvous,
+    }
     return {name.encode(): str(value).encode() for name, value in variables.items()}
 
 

@@ -134,7 +134,7 @@ class Slots:
         job, vertex = descriptor.job, jobs_pb2.Vertex.FromString(descriptor.vertex)
         if job not in self._files:
             cache = self._node.slots_directory / f"job-{job}-{allocation}"
-            self._files[job] = JobFiles(job, self._job_directory(job), cache, self._uplink)
+            self._files[job] = JobFiles(self.journal_id, job, self._job_directory(job), cache, self._uplink)
         files = self._files[job]
         files.slots += 1
         self._ports.keep(allocation)

@@ -1,7 +1,9 @@
 """Queries on the SQLite journal. They see only what has been committed, and never delay a commit."""
 
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -77,9 +79,13 @@ class JournalReader:
         row = self._db.execute("SELECT summary FROM jobs WHERE id = ?", (job,)).fetchone()
         return decode_summary(row[0]) if row else None
 
-    def latest_ended(self, count: int) -> list[JobSummary]:
-        query = "SELECT summary FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC LIMIT ?"
-        return [decode_summary(data) for (data,) in self._db.execute(query, (count,))]
+    def latest_ended(
+        self, count: int, wanted: Callable[[JobSummary], bool] = lambda _: True
+    ) -> list[JobSummary]:
+        query = "SELECT summary FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC"
+        # A cursor that is left half read would pin this connection to an old snapshot.
+        with closing(self._db.execute(query)) as rows:
+            return list(islice(filter(wanted, (decode_summary(data) for (data,) in rows)), count))
 
     def spec(self, job: int) -> bytes | None:
         row = self._db.execute("SELECT spec FROM specs WHERE job = ?", (job,)).fetchone()

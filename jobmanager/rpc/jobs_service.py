@@ -8,6 +8,7 @@ from typing import Final
 
 import structlog
 
+from jobmanager.execution.graph import JobSummary
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.journal.blobs import STAGING
 from jobmanager.rpc import specs, views
@@ -20,6 +21,7 @@ from jobmanager.rpc.waits import TimedCall, Waits
 from jobmanager.runtime import Runtime
 from slotyard.daemon import first_to_end
 from slotyard.errors import InvalidRequest, Refused
+from slotyard.queue_names import is_within
 from slotyard.states import TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import jobs_pb2_grpc
@@ -113,12 +115,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             count = request.ended if request.HasField("ended") else _ENDED_JOBS_LISTED
             if count < 0:
                 raise InvalidRequest("ended must be 0 or more")
-            journal_id = self._runtime.journal.id
+            journal_id, wanted = self._runtime.journal.id, partial(_is_wanted, request)
             jobs = {
-                job: views.live_job_status(live, journal_id) for job, live in self._dispatcher.jobs.items()
+                job: views.live_job_status(live, journal_id)
+                for job, live in self._dispatcher.jobs.items()
+                if not (request.user or request.queue) or wanted(live.summary())
             }
             await self._runtime.durable()
-            for summary in await self._runtime.journal.read(lambda journal: journal.latest_ended(count)):
+            ended = await self._runtime.journal.read(lambda journal: journal.latest_ended(count, wanted))
+            for summary in ended:
                 jobs[summary.id] = views.job_status(summary, journal_id)
             ordered = [jobs[job] for job in sorted(jobs)]
             for start in range(0, len(ordered), _JOBS_PER_PAGE):
@@ -181,9 +186,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         stored = spec.SerializeToString()
         with self._runtime.event() as now:
             job = self._dispatcher.submit(plan, spec.key, stored, now)
+        queue = self._dispatcher.jobs[job].summary().queue
         log.info("job_submitted", job=job, name=plan.label.name, user=plan.label.user)
         await self._runtime.durable()
-        return pb.SubmitJobResponse(id=job)
+        return pb.SubmitJobResponse(id=job, queue=queue)
 
     async def _status(self, job_id: int) -> pb.JobStatus:
         job = self._dispatcher.jobs.get(JobId(job_id))
@@ -199,3 +205,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     def _is_recovering(self, job_id: int) -> bool:
         job = self._dispatcher.jobs.get(JobId(job_id))
         return job is not None and job.pool.recovering > 0
+
+
+def _is_wanted(request: pb.ListJobsRequest, job: JobSummary) -> bool:
+    return request.user in ("", job.label.user) and (not request.queue or is_within(job.queue, request.queue))

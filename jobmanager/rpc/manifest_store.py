@@ -15,6 +15,7 @@ from slotyard import limits
 from slotyard.errors import NotFound, Refused
 from slotyard.manifests.encoding import decode, encode
 from slotyard.manifests.model import FINAL_PHASES, PODS, Phase, Workload
+from slotyard.manifests.names import ambiguous, full_name_of_pod, spellings
 from slotyard.states import ENDED, JobState
 from slotyard.wire.v1 import shim_pb2 as pb
 
@@ -92,11 +93,8 @@ class ManifestStore:
         for name, manifest in self.manifests.items():
             for target in (name, manifest.workload.template.application.id):
                 named.setdefault(target, []).append(name)
-        if missing := [each for each in targets if each not in named]:
-            raise NotFound(
-                f"no application or manifest {missing[0][:300]!r} has been applied\n"
-                "`slotyard pods` lists those that have; a job is stopped with `slotyard cancel`"
-            )
+        if short := [each for each in targets if each not in named]:
+            named |= self._by_short_name(short)
         names = list(dict.fromkeys(name for target in targets for name in named[target]))
         for name in names:
             self._forget_pods(list(self.manifests.pop(name).pods))
@@ -121,10 +119,11 @@ class ManifestStore:
     def report(self, reports: Sequence[pb.PodStatus]) -> None:
         for report in reports:
             if (found := self.find_pod(report.key)) and (status := found[1]).phase not in FINAL_PHASES:
-                final = report.phase in FINAL_PHASES
+                final, admitted = report.phase in FINAL_PHASES, status.phase == Phase.NEW
                 status.phase, status.message = report.phase, report.message[:_MESSAGE_CHARACTERS]
                 status.node = report.node or (status.node if final else "")
-                if final:
+                # A shim has the application of a pod that is still New placed afresh.
+                if final or admitted:
                     self._save(status)
         self._tell_waiters()
 
@@ -141,6 +140,28 @@ class ManifestStore:
     async def until(self, condition: Callable[[], bool]) -> None:
         while not condition():
             await self._news.wait()
+
+    def _by_short_name(self, targets: Sequence[str]) -> dict[str, list[str]]:
+        found: dict[str, list[str]] = {target.lower(): [] for target in targets}
+        for name in self.manifests:
+            for spelling in spellings(name) & found.keys():
+                found[spelling].append(name)
+        for target in targets:
+            if len(candidates := found[target.lower()]) != 1:
+                raise ambiguous(target, candidates) if candidates else self._not_applied(target)
+        return {target: found[target.lower()] for target in targets}
+
+    def _not_applied(self, target: str) -> NotFound:
+        for key, owner in self._owners.items():
+            if target.lower() in spellings(full_name_of_pod(owner.pods[key].name)):
+                return NotFound(
+                    f"{target} is a pod of {owner.workload.name}, and cannot be deleted alone\n"
+                    "delete that, or apply it with fewer replicas"
+                )
+        return NotFound(
+            f"no application or manifest {target[:300]!r} has been applied\n"
+            "`slotyard pods` lists those that have; a job is stopped with `slotyard cancel`"
+        )
 
     def _follow(self, key: str, job: int) -> bool:
         """Records the job's outcome in the commit that ends it. False if it has ended already."""

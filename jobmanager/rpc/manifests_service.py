@@ -1,16 +1,19 @@
 """The Manifests service: apply, delete and list Pods and Deployments."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import suppress
 from typing import Final
 
 import structlog
 
+from jobmanager.core.objects import ApplicationId
 from jobmanager.rpc.contexts import Call, as_status
 from jobmanager.rpc.manifest_store import ManifestStore
+from jobmanager.rpc.pod_views import explain_waiting, state_of
 from jobmanager.runtime import Runtime
-from slotyard.manifests.model import FINAL_PHASES, ApplicationSpec, Phase, Workload
+from slotyard.manifests.model import FINAL_PHASES, Phase, Workload
+from slotyard.queue_names import full_path, placed_elsewhere
 from slotyard.wire.checks import check_name
 from slotyard.wire.v1 import shim_pb2 as pb
 from slotyard.wire.v1 import shim_pb2_grpc
@@ -25,6 +28,7 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
     def __init__(self, runtime: Runtime, store: ManifestStore) -> None:
         self._runtime = runtime
         self._store = store
+        self._rm = runtime.dispatcher.rm
 
     async def ApplyManifests(
         self, request: pb.ApplyManifestsRequest, context: Call
@@ -38,7 +42,6 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
             name = request.file[-_FILE_CHARACTERS:] or "the manifest"
             file = await asyncio.to_thread(read_manifests, request.text, name)
             changes = store.apply(file.workloads, user)
-        notes = file.notes + self._overruled(file.workloads)
         for workload, change in zip(file.workloads, changes, strict=True):
             application = workload.template.application.id
             log.info(
@@ -50,7 +53,7 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
                 await store.until(lambda: not store.watchers or all(map(self._is_answered, file.workloads)))
         return pb.ApplyManifestsResponse(
             manifests=map(self._outcome, file.workloads, changes),
-            notes=notes,
+            notes=[*file.notes, *self._queue_notes(file.workloads, changes)],
             shim_connected=bool(store.watchers),
         )
 
@@ -76,8 +79,13 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
             )
             for name, each in self._store.manifests.items()
         ]
+        for manifest, each in zip(listed, self._store.manifests.values(), strict=True):
+            for pod in manifest.pods:
+                pod.state = state_of(pod, each.workload.template, bool(self._store.watchers))
         await self._runtime.durable()
         for manifest in listed:
+            # One at a time, since an explanation can take a look at every node.
+            explain_waiting(manifest, self._rm)
             yield manifest
 
     async def GetShim(self, request: pb.GetShimRequest, context: Call) -> pb.ShimStatus:
@@ -100,20 +108,34 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
             rejection=next((pod.message for pod in self._pods(workload) if pod.phase == Phase.REJECTED), ""),
         )
 
-    def _overruled(self, workloads: Sequence[Workload]) -> list[str]:
+    def _queue_notes(self, workloads: Sequence[Workload], changes: Sequence[str]) -> Iterator[str]:
         """Pods with no application id share one, and then it is easy to miss that the first decides."""
-        first: dict[str, tuple[str, ApplicationSpec]] = {}
-        for name, manifest in self._store.manifests.items():
-            if any(pod.phase not in FINAL_PHASES for pod in manifest.pods.values()):
-                spec = manifest.workload.template.application
-                first.setdefault(spec.id, (name, spec))
-        notes = []
+        replaced = {
+            each.name for each, change in zip(workloads, changes, strict=True) if change == "replaced"
+        }
+        members = self._members(replaced)
         for workload in workloads:
             own = workload.template.application
-            name, spec = first.get(own.id, ("", own))
-            if (own.queue or spec.queue, own.user) != (spec.queue, spec.user):
-                notes.append(
-                    f"{workload.name} shares application {own.id} with {name}, and the earlier of them "
+            sharing = members.get(own.id, [workload])
+            first = sharing[0].template.application
+            asked, user, placed = first.queue, first.user, ""
+            application = self._rm.home.applications.by_id.get(ApplicationId(own.id))
+            if application and workload.replicas and self._is_answered(workload):
+                asked, user = application.submission.applicant.queue, application.user
+                placed = application.queue.path
+            if own.user == user and (not own.queue or full_path(own.queue) in (full_path(asked), placed)):
+                if remark := placed_elsewhere(own.queue, placed):
+                    yield f"{workload.name} {remark}"
+            elif other := next((each for each in sharing if each.name != workload.name), None):
+                yield (
+                    f"{workload.name} shares application {own.id} with {other.name}, and the earlier of them "
                     "decides the queue and the user; to part them, set the label yunikorn.apache.org/app-id"
                 )
-        return notes
+
+    def _members(self, replaced: set[str]) -> dict[str, list[Workload]]:
+        """By application, the manifests that have not ended, in the order in which their pods came."""
+        members: dict[str, list[Workload]] = {}
+        for each in sorted(self._store.manifests.values(), key=lambda each: each.workload.name in replaced):
+            if any(pod.phase not in FINAL_PHASES for pod in each.pods.values()):
+                members.setdefault(each.workload.template.application.id, []).append(each.workload)
+        return members

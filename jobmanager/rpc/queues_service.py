@@ -79,6 +79,7 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
             return await self._apply(request, context)
 
     async def _apply(self, request: pb.Config, context: Call) -> pb.ApplyConfigResponse:
+        from jobmanager.config.capacity import unbacked_guarantees
         from jobmanager.config.changes import describe_changes
 
         before = await stored_config.stored_texts(self._runtime.journal)
@@ -95,6 +96,8 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
         if loaded.config is None:
             return response
         response.applied = True
+        for warning in unbacked_guarantees(loaded.config, self._rm.home.books.nodes.capacity):
+            response.problems.add(message=warning, warning=True)
         response.changes.extend(describe_changes(self._rm.config or ONE_FAIR_QUEUE, loaded.config))
         with self._runtime.event() as now:
             self._rm.advance(now.steady)
@@ -130,7 +133,7 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
             return job.explain()
         if not application.ended and (explanation := self._rm.why_waiting(application)):
             return explanation
-        cause = f": {application.message}" if application.message else ", and waits for nothing"
+        cause = f": {_message(application)}" if application.message else ", and waits for nothing"
         return Explanation("not-waiting", f"the application is {application.state}{cause}")
 
     def _application_status(self, application: Application) -> pb.Application:
@@ -149,10 +152,17 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
             ],
             allocated=_to_wire(application.allocated),
             pending=_to_wire(application.pending),
-            message=application.message,
+            message=_message(application),
             job=submission.job,
             submitted=timestamp(submission.at),
         )
+
+
+def _message(application: Application) -> str:
+    """The core's word for a timeout is the one that shims expect over si.v1."""
+    if application.message == "ResourceReservationTimeout":
+        return "the gang was not whole within its placeholder timeout"
+    return application.message
 
 
 def _queue_status(queue: Queue, partition: Partition) -> pb.Queue:

@@ -146,6 +146,7 @@ class ResourceManager:
             if not self.own_cluster or known.user != submission.applicant.user:
                 raise InvalidRequest(f"there is already an application {known.id}, of user {known.user}")
             self._leaving.discard(known)
+            self._dispatcher.home_shim.taken_up(known)
             return
         application = self._rm.add_application(partition, submission)
         if application.ended:

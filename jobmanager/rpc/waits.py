@@ -63,9 +63,13 @@ class Waits:
     def waiting(
         self, waiter: pb.Waiter, job: int, call: TimedCall, for_calls: bool = False
     ) -> Iterator[Wait]:
-        """A call from outside a task, or one that its deadline will end, is never refused."""
+        """A call from outside this cluster's tasks, or one that its deadline will end, is never refused."""
         wait = Wait(waiter, JobId(job), for_calls)
-        if waiter.slot and call.time_remaining() is None:
+        if (
+            waiter.slot
+            and waiter.journal_id in ("", self._runtime.journal.id)
+            and call.time_remaining() is None
+        ):
             self._open[wait] = None
             self._check_soon()
         try:

@@ -186,6 +186,7 @@ class Dispatcher:
         self._bury(now)
         self.context.woken.update(self._timed)
         self._review_due = True
+        self.home_shim.end_unclaimed(now)
         for allocation in self.home_shim.overdue(now):
             self.home_shim.release(allocation, False, lambda: None, now)
 

@@ -16,6 +16,7 @@ from jobmanager.core.objects import (
     Submission,
     Terms,
 )
+from jobmanager.core.states import ApplicationState
 from jobmanager.execution.plan import JobId
 from jobmanager.scheduling.bindings import UNCONFIRMED_SECONDS, Binding, Bindings
 from jobmanager.scheduling.context import Context
@@ -26,6 +27,8 @@ from slotyard.resources import Resources
 
 APPLICATIONS: Final = "shim-application"
 ALLOCATIONS: Final = "shim-allocation"
+UNCLAIMED_SECONDS: Final = 120.0
+"""How long a restored application that holds nothing waits for its shim."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -61,28 +64,39 @@ class HomeShim:
         self._rm = context.rm
         self._jobs = jobs
         self._stored: dict[ApplicationId, Application] = {}
+        self._unclaimed: dict[Application, None] = {}
+        self._claim_by: float | None = None
 
     def restore(self, applications: Mapping[str, bytes], allocations: Mapping[str, bytes]) -> None:
         """Call after the nodes have been restored, and before the jobs."""
         rm, journal = self._rm, self._context.journal
+        for data in applications.values():
+            whole = msgspec.json.decode(data, type=_StoredApplication, dec_hook=_resources)
+            self._stored[whole.submission.id] = rm.add_application(rm.home, whole.submission, whole.queue)
+        self._unclaimed = dict.fromkeys(self._stored.values())
         for key, data in allocations.items():
             stored = msgspec.json.decode(data, type=_StoredAllocation, dec_hook=_resources)
             node = rm.home.books.nodes.by_id.get(stored.node)
             if node is None:
                 journal.write(Erased(ALLOCATIONS, key))
                 continue
-            if stored.application not in self._stored:
-                whole = msgspec.json.decode(
-                    applications[stored.application], type=_StoredApplication, dec_hook=_resources
-                )
-                self._stored[stored.application] = rm.add_application(rm.home, whole.submission, whole.queue)
             application = self._stored[stored.application]
             allocation = rm.adopt(application, stored.key, _terms(stored), node, AllocationId(int(key)))
             self.bindings.add(allocation)
             for container, (run, job) in stored.bindings.items():
                 self.bindings.latest(allocation.id)[container] = Binding(allocation.id, container, run, job)
-        for key in applications.keys() - self._stored.keys():
-            journal.write(Erased(APPLICATIONS, key))
+
+    def taken_up(self, application: Application) -> None:
+        self._unclaimed.pop(application, None)
+
+    def end_unclaimed(self, now: Now) -> None:
+        """Call on each tick. The core has no timer for an application that has never asked."""
+        if self._claim_by is None:
+            self._claim_by = now.steady + UNCLAIMED_SECONDS
+        while self._unclaimed and now.steady >= self._claim_by:
+            application, _ = self._unclaimed.popitem()
+            if application.state is ApplicationState.NEW:
+                self._rm.remove_application(application)
 
     def hear(self, decision: Decision, now: Now) -> None:
         match decision:
@@ -99,6 +113,8 @@ class HomeShim:
                 if self._stored.get(application.id) is application:
                     del self._stored[application.id]
                     self._context.journal.write(Erased(APPLICATIONS, application.id))
+            case StateChanged(application, ApplicationState.ACCEPTED):
+                self._keep_application(application)
 
     def bound(self, allocation: Allocation, binding: Binding) -> None:
         self.bindings.latest(allocation.id)[binding.container] = binding
@@ -124,16 +140,19 @@ class HomeShim:
         waiting = self.bindings.unconfirmed.values()
         return [revoked.allocation for revoked, at in waiting if now.steady - at >= UNCONFIRMED_SECONDS]
 
-    def _keep(self, allocation: Allocation) -> None:
-        application, journal = allocation.application, self._context.journal
-        if not allocation.live:
-            return
+    def _keep_application(self, application: Application) -> None:
         if self._stored.get(application.id) is not application:
             self._stored[application.id] = application
             stored = _StoredApplication(application.submission, application.queue.path)
-            journal.write(Stored(APPLICATIONS, application.id, msgspec.json.encode(stored, enc_hook=dict)))
+            data = msgspec.json.encode(stored, enc_hook=dict)
+            self._context.journal.write(Stored(APPLICATIONS, application.id, data))
+
+    def _keep(self, allocation: Allocation) -> None:
+        if not allocation.live:
+            return
+        self._keep_application(allocation.application)
         self.bindings.add(allocation)
-        journal.write(AllocationIssued(allocation.id))
+        self._context.journal.write(AllocationIssued(allocation.id))
         self._store(allocation)
 
     def _store(self, allocation: Allocation) -> None:

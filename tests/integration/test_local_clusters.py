@@ -135,7 +135,7 @@ def test_up_takes_queues_and_keeps_a_shim_whose_pods_return_after_down(machine, 
     main = container("echo $$$$ >> pids; exec sleep 100", workingDir=str(tmp_path))
     up = ("up", "--queues", "queues.yaml", "--cluster-id", "lab")
     try:
-        machine.cli(*up)
+        assert "stay in force" not in machine.cli(*up).stderr
         assert (
             machine.cli("apply", "-f", "-", input=as_text(pod("p", main, labels={"queue": "ml"}))).stderr
             == ""
@@ -149,10 +149,11 @@ def test_up_takes_queues_and_keeps_a_shim_whose_pods_return_after_down(machine, 
         until(lambda: machine.cli("shim", "--check", status=None).returncode == 3)
         assert "the shim had stopped" in machine.cli("up").stderr
         assert is_alive(int(pid))
+        machine.cli("config", "apply", write_queues(tmp_path / "later.yaml", queue("ml"), queue("web")))
 
         machine.cli("down")
         assert processes_of(machine) == []
-        machine.cli(*up)
+        assert "the queues applied since stay in force" in machine.cli(*up).stderr
         until(lambda: len(lines_of(tmp_path / "pids")) == 2)
     finally:
         machine.cli("down")

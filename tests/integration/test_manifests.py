@@ -58,6 +58,7 @@ def test_walk_through(own):
 
     assert applied.stdout == f"yunikorn/pod/nginx created: 1 pod in application {APPLICATION}\n"
     assert "no image is pulled" in applied.stderr and "warning" not in applied.stderr
+    assert "asked for root.sandbox, placed in root.yunikorn by the placement rules" in applied.stderr
     until(lambda: {each.name: each.pending for each in client.queues()} == dict.fromkeys(PATH, request))
     cluster.start_taskmanager("lab5", "--slots", 2, "--memory", "4Gi")
     until(
@@ -241,6 +242,7 @@ def test_a_gang_that_times_out(yard, starts, style):
         assert "placeholder timeout" in yard.reaches("g-0", "Failed").message
         client = yard.cluster.client()
         until(lambda: "root.gangs" not in usage(client))
+        assert "placeholder timeout" in yard.cluster.json("status", "g")["message"]
         assert starts.all() == []
 
 
@@ -257,3 +259,41 @@ def test_preempted_pods_come_back_unless_they_never_restart(yard, starts):
     yard.delete("owner")
     assert starts.alive("web-0")["web-0"] != before["web-0"]
     assert starts.names().count("once") == 1
+
+
+def test_a_changed_queue_that_a_shared_application_overrules_is_noted(yard):
+    def notes(name, queue):
+        labels = {"applicationId": "shared", "queue": queue}
+        text = as_text(deployment(name, 1, container("exec sleep 600"), labels=labels))
+        return yard.cluster.cli("apply", "-f", "-", input=text).stderr
+
+    assert notes("first", "small") + notes("second", "root.small") == ""
+    assert "first shares application shared with default/deployment/second" in notes("first", "owner")
+
+
+def test_pods_says_which_restart_and_why_others_wait(yard):
+    yard.apply(pod("crashes", container("exit 1")), pod("huge", container(requests={"cpu": 64})))
+
+    def listed():
+        return {each["name"]: each for each in yard.cluster.json("pods")}
+
+    until(lambda: listed()["default/crashes"]["state"] == "Restarting")
+    assert listed()["default/huge"]["message"] == yard.cluster.json("why", "huge")["message"]
+
+
+def test_names_stand_for_applications_manifests_and_jobs(yard):
+    cli, main = yard.cluster.cli, container("echo job $SLOTYARD_JOB_ID; exec sleep 600")
+    site = {"applicationId": "site"}
+    twins = [deployment("twin", 1, labels=site), pod("twin", labels={"applicationId": "other"})]
+    yard.apply(deployment("shop", 2, main, labels=site), *twins)
+    yard.reaches("shop-0", "Running")
+    job = until(lambda: yard.pod("shop-1").containers)[0].job
+
+    assert [yard.cluster.json("status", name)["id"] for name in ("shop", "pod/shop-0")] == ["site"] * 2
+    until(lambda: cli("logs", "shop-1").stdout == f"job {job}\n")
+    assert f"default/shop-1 (job {job})" in cli("logs", "shop", status=2).stderr
+    for verb in ("why", "delete"):
+        assert "default/deployment/twin, default/pod/twin" in cli(verb, "twin", status=2).stderr
+    assert "is a pod of default/deployment/shop" in cli("delete", "shop-0", status=1).stderr
+    yard.delete("shop", "deployment/twin")
+    assert [each.name for each in yard.manifests()] == ["default/pod/twin"]

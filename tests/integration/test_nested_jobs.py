@@ -92,6 +92,10 @@ def test_of_many_calls_only_one_that_waits_without_a_limit_is_refused(shared, mo
     unbounded = session.jobs.WatchJob(request, metadata=session.metadata)
     next(unbounded)
     with_deadline = session.jobs.WaitJob.future(request, metadata=session.metadata, timeout=600)
+    monkeypatch.setenv("SLOTYARD_JOURNAL_ID", "another")
+    request = pb.GetJobRequest(id=child.id, waiter=own_waiter())
+    from_another_cluster = session.jobs.WaitJob.future(request, metadata=session.metadata)
+    monkeypatch.delenv("SLOTYARD_JOURNAL_ID")
     with ThreadPoolExecutor() as threads:
         with_timeout = threads.submit(child.wait, 600)
         try:
@@ -103,4 +107,5 @@ def test_of_many_calls_only_one_that_waits_without_a_limit_is_refused(shared, mo
             parent.cancel()
 
         assert with_timeout.result().state == "FINISHED"
+        assert from_another_cluster.result().state == pb.JOB_STATE_FINISHED
         assert with_deadline.result().state == pb.JOB_STATE_FINISHED

@@ -192,3 +192,31 @@ def test_file_is_changed_under_running_work_and_outlives_a_restart(cluster, gate
     assert [job.wait(30).preemptions for job in jobs] == [0, 0]
     until(lambda: "root.old" not in [each.name for each in client.queues()])
     cluster.assert_settled()
+
+
+def test_jobs_are_listed_by_user_and_queue(teams):
+    client = teams.client()
+    theirs = int(teams.cli("submit", "--queue=small", "--priority=7", "true", env={"LOGNAME": "ann"}).stdout)
+    client.job(theirs).wait(30)
+    mine = client.submit(Command(["true"], queue="single")).wait(30).id
+
+    def ids(**filters):
+        return [job.id for job in client.jobs(ended=1, **filters)]
+
+    assert ids(user="ann") == ids(queue="Small") == [theirs]
+    assert (ids(queue="root"), ids(queue="root.s")) == ([mine], [])
+    headings, row = map(str.split, teams.cli("jobs", "--user", "ann").stdout.splitlines())
+    assert row[headings.index("PRIORITY")] == "7"
+    assert "PRIORITY" not in teams.cli("jobs", "--queue", "single").stdout
+
+
+def test_an_admin_hears_of_unbacked_guarantees_and_a_user_of_another_queue(cluster, tmp_path):
+    file = write_queues(tmp_path / "queues.yaml", queue("ml", 2), queue("org", queues=[queue("web", 1)]))
+    rules = '"name": "provided"}, {"name": "user", "create": true'
+    file.write_text(file.read_text().replace('"name": "provided"', rules))
+    cluster.start(1, 2)
+
+    assert "add up to 3 CPUs, and the nodes offer 2 CPUs" in cluster.cli("config", "apply", file).stderr
+    assert cluster.cli("submit", "--queue", "ML", "true").stderr == ""
+    remark = cluster.cli("run", "--queue", "typo", "true", env={"LOGNAME": "ann"}).stderr
+    assert "asked for typo, placed in root.ann by the placement rules" in remark

@@ -85,7 +85,8 @@ def test_a_containers_outcome_outlasts_its_job_in_the_history(own, tmp_path):
     assert starts.names().count("once") == 2
 
 
-def test_a_pod_waits_on_in_a_draining_queue_when_the_shim_restarts(own, tmp_path):
+@pytest.mark.parametrize("victim", ["shim", "jobmanager"])
+def test_a_pod_waits_on_in_a_draining_queue_when_a_daemon_restarts(own, tmp_path, victim):
     cluster, shim, file = own.cluster, own.start_shim(), tmp_path / "queues.yaml"
     write_queues(file, queue("a"), queue("b"))
     cluster.start_jobmanager("--queues", file)
@@ -95,8 +96,9 @@ def test_a_pod_waits_on_in_a_draining_queue_when_the_shim_restarts(own, tmp_path
     write_queues(file, queue("a"))
     cluster.cli("config", "apply", file)
 
-    shim.kill()
-    shim.start()
+    daemon = shim if victim == "shim" else cluster.jobmanager
+    daemon.kill()
+    daemon.start()
     until(lambda: len(shim.events("shim_registered")) == 2, 60)
     cluster.start_taskmanager("node1", "--slots", 1)
 
@@ -114,10 +116,14 @@ def test_what_happens_with_no_shim_takes_effect_when_one_comes(own, tmp_path):
     own.apply(
         pod("deleted", main, nodeName="node1"), pod("lost", main, restartPolicy="Never", nodeName="node2")
     )
-    starts.alive("deleted", "lost")
+    own.apply(pod("done", main, restartPolicy="Never"))
+    starts.alive("deleted", "lost", "done")
     shim.kill()
     own.await_shim(False)
+    starts.end("done")
 
+    until(lambda: own.pod("done").state == "Succeeded")
+    assert "may be out of date" in cluster.cli("pods").stderr
     assert "no shim is connected" in cluster.cli("apply", "-f", "-", input=as_text(pod("new", main))).stderr
     assert "no shim is connected" in cluster.cli("delete", "deleted").stderr
     cluster.taskmanagers["node2"].stop()
@@ -127,7 +133,7 @@ def test_what_happens_with_no_shim_takes_effect_when_one_comes(own, tmp_path):
 
     starts.alive("new")
     own.reaches("lost", "Failed")
-    assert len(starts.all()) == 3
+    assert len(starts.all()) == 4
     own.settle()
 
 

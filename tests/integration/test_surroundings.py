@@ -81,6 +81,7 @@ def test_task_variables(shared):
     assert seen.pop("SLOTYARD_SCRATCH").startswith("/")
     assert seen.pop("SLOTYARD_ALLOCATION_FILE").startswith("/")
     assert seen.pop("SLOTYARD_SLOT").isdecimal()
+    assert len(seen.pop("SLOTYARD_JOURNAL_ID")) == 8
     assert {name: value for name, value in seen.items() if name.startswith("SLOTYARD_")} == {
         "SLOTYARD_JOB_ID": str(job.id),
         "SLOTYARD_TASK_INDEX": "1",

@@ -567,16 +567,20 @@ class SubmitJobResponse(google.protobuf.message.Message):
 
     ID_FIELD_NUMBER: builtins.int
     EXISTING_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
     id: builtins.int
     existing: builtins.bool
     """True when the key was in use, and `id` is the job that has it."""
+    queue: builtins.str
+    """The full path of the queue that the placement rules chose. Empty with `existing`."""
     def __init__(
         self,
         *,
         id: builtins.int = ...,
         existing: builtins.bool = ...,
+        queue: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["existing", b"existing", "id", b"id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["existing", b"existing", "id", b"id", "queue", b"queue"]) -> None: ...
 
 global___SubmitJobResponse = SubmitJobResponse
 
@@ -614,18 +618,22 @@ class Waiter(google.protobuf.message.Message):
     JOB_FIELD_NUMBER: builtins.int
     SLOT_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
+    JOURNAL_ID_FIELD_NUMBER: builtins.int
     job: builtins.int
     """The task's SLOTYARD_JOB_ID, SLOTYARD_SLOT and SLOTYARD_NODE."""
     slot: builtins.int
     node: builtins.str
+    journal_id: builtins.str
+    """Its SLOTYARD_JOURNAL_ID, which tells its cluster from any other. Empty: this cluster."""
     def __init__(
         self,
         *,
         job: builtins.int = ...,
         slot: builtins.int = ...,
         node: builtins.str = ...,
+        journal_id: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["job", b"job", "node", b"node", "slot", b"slot"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job", b"job", "journal_id", b"journal_id", "node", b"node", "slot", b"slot"]) -> None: ...
 
 global___Waiter = Waiter
 
@@ -856,15 +864,23 @@ class ListJobsRequest(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     ENDED_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
     ended: builtins.int
     """How many ended jobs to include. Unset: 100."""
+    user: builtins.str
+    """Only this user's jobs. Empty: everyone's."""
+    queue: builtins.str
+    """Only the jobs in this queue or below it, as in "root.ml" or "ml". Empty: all."""
     def __init__(
         self,
         *,
         ended: builtins.int | None = ...,
+        user: builtins.str = ...,
+        queue: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_ended", b"_ended", "ended", b"ended", "queue", b"queue", "user", b"user"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_ended", b"_ended"]) -> typing.Literal["ended"] | None: ...
 
 global___ListJobsRequest = ListJobsRequest

@@ -51,7 +51,7 @@ class ApplyManifestsResponse(google.protobuf.message.Message):
     def manifests(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___AppliedManifest]: ...
     @property
     def notes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """What the file asks for that has no effect."""
+        """What the file asks for that has no effect, such as a queue that the placement rules did not choose."""
 
     def __init__(
         self,
@@ -105,8 +105,8 @@ class DeleteManifestsRequest(google.protobuf.message.Message):
     TARGETS_FIELD_NUMBER: builtins.int
     @property
     def targets(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Each is an application's id, which stands for all of its manifests, or a manifest's name.
-        If any matches nothing, nothing is deleted.
+        """Each is an application's id, which stands for all of its manifests, or else a manifest's name,
+        with or without its namespace and kind. If any matches nothing or is ambiguous, nothing is deleted.
         """
 
     def __init__(
@@ -188,6 +188,7 @@ class PodStatus(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     MESSAGE_FIELD_NUMBER: builtins.int
     CONTAINERS_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
     key: builtins.str
     """Also the allocationKey of its ask. A pod that replaces it has another."""
     name: builtins.str
@@ -196,6 +197,10 @@ class PodStatus(google.protobuf.message.Message):
     """"New" (not yet accepted), "Pending" or "Running"; or, finally, "Succeeded", "Failed" or "Rejected"."""
     node: builtins.str
     message: builtins.str
+    state: builtins.str
+    """Only in ListManifests: the phase, or "Restarting" while a container waits to run again. With no shim
+    connected, it is also "Succeeded" or "Failed" for a Running pod whose containers have ended for good.
+    """
     @property
     def containers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Binding]:
         """The latest run of each container that has been started."""
@@ -209,8 +214,9 @@ class PodStatus(google.protobuf.message.Message):
         node: builtins.str = ...,
         message: builtins.str = ...,
         containers: collections.abc.Iterable[global___Binding] | None = ...,
+        state: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["containers", b"containers", "key", b"key", "message", b"message", "name", b"name", "node", b"node", "phase", b"phase"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["containers", b"containers", "key", b"key", "message", b"message", "name", b"name", "node", b"node", "phase", b"phase", "state", b"state"]) -> None: ...
 
 global___PodStatus = PodStatus
 

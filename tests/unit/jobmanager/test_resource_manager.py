@@ -342,3 +342,24 @@ def test_a_job_ends_if_its_allocation_is_revoked_in_the_step_that_would_start_it
     world.settle()
 
     assert not world.dispatcher.jobs and not world.starts
+
+
+def test_a_waiting_application_is_restored_and_ends_if_its_shim_never_takes_it_up(make_world):
+    world = make_world(n1=2)
+    shim = Shim(world, "local")
+    for name in ("wanted", "orphan"):
+        shim.send(make.application(name))
+        shim.send(make.ask(app=name, cpus=64))
+    world.commit()
+
+    world.crash()
+    world.dispatcher.home_shim.restore(world.reader.documents(home_shim.APPLICATIONS), {})
+    world.pass_time(1)
+    Shim(world, "local").send(make.application("wanted"))
+    applications = world.dispatcher.rm.home.applications.by_id
+    assert list(applications) == ["wanted", "orphan"]
+
+    world.pass_time(home_shim.UNCLAIMED_SECONDS)
+    world.step()
+    world.commit()
+    assert list(applications) == list(world.reader.documents(home_shim.APPLICATIONS)) == ["wanted"]
