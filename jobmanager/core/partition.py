@@ -117,6 +117,9 @@ class Partition:
         self._preemption.end_recalls()
         if self.config.quota_preemption:
             self._preemption.shed_excess(self.tree.root)
+        if not books.waiting.lanes:
+            self.recall.note_order([])
+            return
         for reservation in list(books.reservations):
             if reservation in books.reservations:
                 self._allocator.try_reserved(reservation)
