@@ -15,6 +15,10 @@ MESSAGE_BYTES: Final = JOB_BYTES + MIB
 NAME_LENGTH: Final = 256
 ENTRY_BYTES: Final = 64 * KIB
 RETRIES: Final = 10_000
+MULTIPLIER: Final = 1000
+RESIZE_FACTOR: Final = 1_000_000
+GPUS: Final = 1024
+"""On one node, and so for one task."""
 GANG: Final = 10_000
 GROUPS: Final = 1024
 RESOURCE_MANAGERS: Final = 64

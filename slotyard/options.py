@@ -11,8 +11,8 @@ from slotyard import limits, processes
 from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest
 from slotyard.signals import parse_signal
-from slotyard.sizes import parse_cpus, parse_size
-from slotyard.wire.checks import check_name, check_word
+from slotyard.sizes import parse_cpus, parse_gpus, parse_number, parse_size
+from slotyard.wire.checks import check_gpu_type, check_multiplier, check_name, check_word
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration, escape
 
@@ -29,6 +29,10 @@ class Options(TypedDict, total=False):
     key: str | None
     cpus: float | str | None
     memory: int | str | None
+    memory_max: int | str | None
+    gpus: float | str | None
+    gpu_type: str | None
+    multiplier: float | str | None
     resources: Mapping[str, int] | None
     require: Mapping[str, str] | None
     wait_for_nodes: bool
@@ -65,6 +69,9 @@ def spec_from(options: Options) -> pb.JobSpec:
     spec.priority = whole_number(options.get("priority") or 0, "priority", -(2**31), 2**31 - 1)
     if (max_fails := options.get("max_fails")) is not None:
         spec.max_fails = whole_number(max_fails, "max_fails", 0, limits.AMOUNT)
+    if (multiplier := options.get("multiplier")) is not None:
+        spec.multiplier = parse_number(multiplier, "multiplier", "a number, such as 2 or 1.5")
+        check_multiplier(spec.multiplier)
     vertex = spec.vertices.add()
     _set_resources(vertex, options)
     _set_ending(vertex.ending, options)
@@ -108,6 +115,13 @@ def _set_resources(vertex: pb.Vertex, options: Options) -> None:
         vertex.resources.cpus = parse_cpus(cpus, "cpus") / 1000
     if (memory := options.get("memory")) is not None:
         vertex.resources.memory = parse_size(memory, "memory")
+    if (memory_max := options.get("memory_max")) is not None:
+        vertex.memory_max = parse_size(memory_max, "memory-max")
+    if (gpus := options.get("gpus")) is not None:
+        vertex.resources.gpus = parse_gpus(gpus, "gpus") / 1000
+    if (gpu_type := options.get("gpu_type")) is not None:
+        check_gpu_type("gpu-type", kind := str(gpu_type).lower())
+        vertex.gpu_type = kind
     for name, amount in (options.get("resources") or {}).items():
         check_word("the resource", name)
         vertex.resources.named[name] = whole_number(amount, f"resource {name}", 0, limits.AMOUNT)

@@ -1,4 +1,4 @@
-"""Reads and prints amounts of memory and CPU as people write them."""
+"""Reads and prints amounts of memory, CPU and GPU as people write them."""
 
 import math
 import re
@@ -39,10 +39,32 @@ def format_size(size: int) -> str:
 
 def parse_cpus(value: float | str, option: str) -> int:
     """Thousandths of a CPU."""
-    try:
-        cpus = float(value)
-    except (TypeError, ValueError, OverflowError):
-        raise InvalidRequest(f"{option}: {value!r} is not a number of CPUs, such as 2 or 0.5") from None
+    cpus = parse_number(value, option, "a number of CPUs, such as 2 or 0.5")
     if not limits.LEAST_CPUS <= cpus <= 1_000_000:
         raise InvalidRequest(f"{option}: {value} must be between {limits.LEAST_CPUS} and 1,000,000")
     return round(cpus * 1000)
+
+
+def parse_gpus(value: float | str, option: str) -> int:
+    """Thousandths of a GPU: a share of one device, or whole devices."""
+    gpus = parse_number(value, option, "a number of GPUs, such as 1 or 0.25")
+    if not 0 <= gpus <= limits.GPUS:
+        raise InvalidRequest(f"{option}: {value} must be between 0 and {limits.GPUS:,}")
+    if gpus > 1 and not gpus.is_integer():
+        raise InvalidRequest(
+            f"{option}: {value} must be a whole number or below 1, since a fraction is of one device\n"
+            f"ask for {math.floor(gpus)} or {math.ceil(gpus)}"
+        )
+    thousandths = round(gpus * 1000)
+    if not math.isclose(gpus * 1000, thousandths):
+        raise InvalidRequest(
+            f"{option}: {value} is finer than a thousandth of a GPU; write {max(int(gpus * 1000), 1) / 1000}"
+        )
+    return thousandths
+
+
+def parse_number(value: float | str, option: str, what: str) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise InvalidRequest(f"{option}: {value!r} is not {what}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -11,7 +12,7 @@ from slotyard.resources import as_json
 from slotyard.states import JobState, TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import queues_pb2
-from slotyard.wire.values import resources_from_wire
+from slotyard.wire.values import resources_from_wire, seconds_of
 
 Amounts = dict[str, float]
 """Resources by name: "cpus", "memory" in bytes, "gpus", and any named ones."""
@@ -23,6 +24,13 @@ class Allocation:
     node: str
     requested: Amounts
     granted: Amounts
+    """What is in force on the node."""
+    wanted: Amounts
+    """It differs from `granted` while a resize is under way, or waits for room."""
+    refusal: str | None
+    """Why the node refused the latest resize, or a part of it."""
+    devices: list[str]
+    """The ids of its GPUs."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,6 +71,11 @@ class JobStatus:
     preemptions: int
     last_preemption: str | None
     application: str | None
+    parallelism: int | None
+    """The most slots that it may use. `allocations` has those that it holds."""
+    time_limit: float | None
+    memory_max: int | None
+    gpu_type: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,8 +93,9 @@ class TaskStatus:
     message: str | None
     started: datetime | None
     ended: datetime | None
-    peak_memory: int | None = None
-    """None where the node cannot tell, which today is everywhere."""
+    peak_memory: int | None
+    """Bytes. Like `cpu_seconds`, it is None until the attempt ends, and where the node cannot tell."""
+    cpu_seconds: float | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -90,6 +104,24 @@ class Hardware:
     physical_memory: int
     free_memory: int
     platform: str
+
+
+@dataclass(frozen=True, slots=True)
+class GpuHolder:
+    application: str
+    job: int | None
+    user: str
+    share: float
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    id: str
+    type: str | None
+    memory: int | None
+    foreign: bool
+    """A process outside Slotyard is using it, so it is not offered."""
+    holders: list[GpuHolder]
 
 
 @dataclass(frozen=True, slots=True)
@@ -110,6 +142,7 @@ class NodeStatus:
     reserved: Amounts
     """What is idle because it is held for the waiting applications in `reserved_for`."""
     reserved_for: list[str]
+    gpus: list[Gpu]
 
 
 @dataclass(frozen=True, slots=True)
@@ -169,7 +202,7 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
             state.value: _time(job.timestamps[state]) for state in JobState if state in job.timestamps
         },
         tasks={state.value: job.tasks[state] for state in TaskState if state in job.tasks},
-        allocations=list(map(_allocation, job.allocations)),
+        allocations=list(map(allocation_from_wire, job.allocations)),
         failures=[
             FailureGroup(
                 each.reason, each.message, each.count, each.indexes[:], each.node or None, each.stderr
@@ -187,6 +220,10 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         preemptions=job.preemptions,
         last_preemption=job.last_preemption or None,
         application=job.application or None,
+        parallelism=job.parallelism or None,
+        time_limit=seconds_of(job.time_limit) or None,
+        memory_max=job.memory_max or None,
+        gpu_type=job.gpu_type or None,
     )
 
 
@@ -203,6 +240,8 @@ def task_from_wire(task: pb.Task) -> TaskStatus:
         message=task.message or None,
         started=_time(task.started) if task.HasField("started") else None,
         ended=_time(task.ended) if task.HasField("ended") else None,
+        peak_memory=task.peak_memory if task.HasField("peak_memory") else None,
+        cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
     )
 
 
@@ -224,6 +263,7 @@ def node_from_wire(node: pb.Node) -> NodeStatus:
         warnings=node.warnings[:],
         reserved=_amounts(node.reserved),
         reserved_for=node.reserved_for[:],
+        gpus=list(map(_gpu, node.gpus)),
     )
 
 
@@ -254,7 +294,7 @@ def application_from_wire(application: queues_pb2.Application) -> ApplicationSta
         requested_queue=application.requested_queue or None,
         state=application.state,
         history=application.history[:],
-        allocations=list(map(_allocation, application.allocations)),
+        allocations=list(map(allocation_from_wire, application.allocations)),
         allocated=_amounts(application.allocated),
         pending=_amounts(application.pending),
         message=application.message or None,
@@ -263,13 +303,33 @@ def application_from_wire(application: queues_pb2.Application) -> ApplicationSta
     )
 
 
-def _allocation(each: pb.Allocation) -> Allocation:
-    return Allocation(each.id, each.node, _amounts(each.requested), _amounts(each.granted))
+def allocation_from_wire(each: pb.Allocation) -> Allocation:
+    return Allocation(
+        id=each.id,
+        node=each.node,
+        requested=_amounts(each.requested),
+        granted=_amounts(each.granted),
+        wanted=_amounts(each.wanted if each.HasField("wanted") else each.granted),
+        refusal=each.refusal or None,
+        devices=each.devices[:],
+    )
+
+
+def _gpu(gpu: pb.Gpu) -> Gpu:
+    holders = [
+        GpuHolder(each.application, _job_of(each.application), each.user, each.share) for each in gpu.holders
+    ]
+    return Gpu(gpu.id, gpu.type or None, gpu.memory or None, gpu.foreign, holders)
+
+
+def _job_of(application: str) -> int | None:
+    match = re.fullmatch(r"job-([0-9]{1,18})", application)
+    return int(match[1]) if match else None
 
 
 def _maximum(maximum: queues_pb2.Maximum) -> Amounts:
-    amounts = _amounts(pb.Resources(cpus=maximum.cpus, memory=maximum.memory))
-    limited = {name: amounts[name] for name in ("cpus", "memory") if maximum.HasField(name)}
+    amounts = _amounts(pb.Resources(cpus=maximum.cpus, memory=maximum.memory, gpus=maximum.gpus))
+    limited = {name: amounts[name] for name in ("cpus", "memory", "gpus") if maximum.HasField(name)}
     return limited | dict(sorted(maximum.named.items()))
 
 

@@ -19,6 +19,7 @@ _SHORT: Final = {
     "-p": "--partition",
     "-N": "--nodes",
     "-n": "--ntasks",
+    "-G": "--gpus",
     "-A": "--account",
     "-q": "--qos",
 }
@@ -31,12 +32,14 @@ _SAME_VALUE: Final = {
     "--priority": "--priority",
 }
 _GANGS: Final = {"--nodes": "--nodes", "--ntasks": "--gang"}
+_GPUS: Final = ("--gpus", "--gpus-per-node", "--gpus-per-task")
 _ADVICE: Final = {
     "--account": "--queue QUEUE",
     "--constraint": "--require LABEL=VALUE",
     "--error": "--output, which gets standard error too",
     "--export": "--env NAME=VALUE and --clean-env",
-    "--gres": "--resource NAME=AMOUNT",
+    "--gres": "--gpus N, or --resource NAME=AMOUNT",
+    **dict.fromkeys(_GPUS, "--gpus N"),
     "--licenses": "--resource NAME=AMOUNT",
     "--mem-per-cpu": "--memory, for the whole task",
     "--no-requeue": "--no-requeue",
@@ -51,6 +54,7 @@ _VARIABLES: Final = {
     "SLURM_ARRAY_TASK_COUNT": "SLOTYARD_TASK_COUNT",
     "SLURM_ARRAY_TASK_ID": "SLOTYARD_TASK_INDEX",
     "SLURM_CPUS_PER_TASK": "SLOTYARD_CPUS",
+    "SLURM_JOB_GPUS": "CUDA_VISIBLE_DEVICES",
     "SLURM_JOB_ID": "SLOTYARD_JOB_ID",
     "SLURM_LOCALID": "LOCAL_RANK",
     "SLURM_NODEID": "NODE_RANK",
@@ -129,6 +133,9 @@ def _translate(flag: str, value: str) -> str:
         # Slurm runs the script once, and leaves starting the other tasks to srun.
         gang = f"{_GANGS[flag]} {value}, which runs the script in each task, with no srun"
         return "no flag, since it is the default" if value == "1" else gang
+    if flag == "--gres" or flag in _GPUS:
+        flags = [_generic_resource(each if flag == "--gres" else f"gpu:{each}") for each in value.split(",")]
+        return " ".join(flags) if all(flags) else _ADVICE[flag]
     if flag == "--nice" and re.fullmatch(r"-?[0-9]{0,10}", value) and value != "-":
         return f"--priority {-int(value or 100)}"
     if flag == "--output":
@@ -136,3 +143,16 @@ def _translate(flag: str, value: str) -> str:
     return _ADVICE.get(
         flag, {"--mem": "--memory SIZE", "--time": "--time TIME"}.get(flag, "no matching flag")
     )
+
+
+def _generic_resource(text: str) -> str:
+    """The flags for Slurm's NAME[:TYPE][:COUNT], or nothing."""
+    match = re.fullmatch(
+        r"([a-z]\w*)(?::(?![0-9]+[kmgtp]?$)([\w.-]+))?(?::([0-9]+))?", text.lower(), re.ASCII
+    )
+    if match is None:
+        return ""
+    name, kind, count = match[1], match[2], match[3] or "1"
+    if name == "gpu":
+        return f"--gpus {count}" + (f" --gpu-type {kind}" if kind else "")
+    return "" if kind or name in ("mps", "shard") else f"--resource {name}={count}"

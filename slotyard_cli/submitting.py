@@ -28,7 +28,7 @@ def _text(*flags: str, metavar: str, help: str) -> object:
 
 Memory = Annotated[
     str | None,
-    _text("--memory", "--mem", metavar="SIZE", help="Memory to reserve for each task, such as 4Gi."),
+    _text("--memory", "--mem", metavar="SIZE", help="The most memory for each task, such as 4Gi."),
 ]
 Time = Annotated[
     str | None, _text("--time", metavar="TIME", help="Stop a task that runs longer, such as 90s or 1h30m.")
@@ -55,9 +55,24 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
         ] = None,
         cpus: Annotated[
             str | None,
-            _text("--cpus", metavar="N", help="CPUs to reserve for each task, such as 0.5. [default: 1]"),
+            _text("--cpus", metavar="N", help="CPUs for each task, such as 0.5. [default: 1]"),
         ] = None,
         memory: Memory = None,
+        memory_max: Annotated[
+            str | None,
+            _text("--memory-max", metavar="SIZE", help="Let a task's memory grow from --memory up to this."),
+        ] = None,
+        gpus: Annotated[
+            str | None,
+            _text("--gpus", metavar="N", help="Whole GPUs for each task, or a share of one, such as 0.25."),
+        ] = None,
+        gpu_type: Annotated[
+            str | None, _text("--gpu-type", metavar="TYPE", help="Only GPUs of this type, such as a100.")
+        ] = None,
+        multiplier: Annotated[
+            str | None,
+            _text("--multiplier", metavar="N", help="Grant this multiple of the CPUs and memory asked for."),
+        ] = None,
         resource: Annotated[
             list[str] | None, _text("--resource", metavar="NAME=N", help="A named resource for each task.")
         ] = None,
@@ -154,6 +169,10 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             key=key,
             cpus=cpus,
             memory=memory,
+            memory_max=memory_max,
+            gpus=gpus,
+            gpu_type=gpu_type,
+            multiplier=multiplier,
             resources=amounts(resource, "--resource"),
             require=pairs(require, "--require"),
             wait_for_nodes=wait_for_nodes,

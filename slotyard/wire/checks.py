@@ -8,12 +8,15 @@ from slotyard import limits
 from slotyard.blobs import check_blob_name
 from slotyard.errors import InvalidRequest
 from slotyard.indexes import Indexes
+from slotyard.resources import GPU_NAMES
 from slotyard.signals import parse_signal
+from slotyard.sizes import format_size, parse_gpus
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import seconds_of, unescape
 
 _WORD: Final = re.compile(r"[A-Za-z0-9][A-Za-z0-9_./-]{0,127}")
 _BUILT_IN: Final = {"cpu": "cpus", "cpus": "cpus", "vcore": "cpus", "memory": "memory"}
+_GPU_TYPE: Final = re.compile(r"[a-z0-9][a-z0-9_.-]{0,63}")
 
 
 def check_spec(spec: pb.JobSpec) -> None:
@@ -26,6 +29,8 @@ def check_spec(spec: pb.JobSpec) -> None:
     check_name("queue", spec.queue)
     if spec.max_fails < 0:
         raise InvalidRequest("max_fails must be 0 or more")
+    if spec.multiplier:
+        check_multiplier(spec.multiplier)
     if len(spec.vertices) != 1:
         raise InvalidRequest(f"a job has exactly one vertex, and this one has {len(spec.vertices)}")
     vertex = spec.vertices[0]
@@ -45,6 +50,8 @@ def check_spec(spec: pb.JobSpec) -> None:
         _check_gang(spec, vertex)
     _check_work(vertex)
     check_resources(vertex.resources)
+    _check_gpu_choice(vertex)
+    _check_memory_max(vertex)
     _check_ending(vertex.ending)
     _check_surroundings(vertex.surroundings)
 
@@ -70,12 +77,42 @@ def check_resources(resources: pb.Resources) -> None:
         raise InvalidRequest(f"cpus: {resources.cpus} must be between {limits.LEAST_CPUS} and 1,000,000")
     if not 0 <= resources.memory <= limits.AMOUNT:
         raise InvalidRequest(f"memory: {resources.memory} is out of range")
+    parse_gpus(resources.gpus, "gpus")
     for name, amount in resources.named.items():
         check_word("the resource", name)
+        if name.lower() in ("gpus", *GPU_NAMES):
+            raise InvalidRequest(f"{name} is not a named resource; GPUs have their own option, --gpus")
         if name in _BUILT_IN:
             raise InvalidRequest(f"{name} is not a named resource; it has its own option, {_BUILT_IN[name]}")
         if not 0 <= amount <= limits.AMOUNT:
             raise InvalidRequest(f"resource {name}: {amount} is out of range")
+
+
+def check_size(size: pb.Size) -> None:
+    """A resize's new request. It may be empty, since a resize can change other things."""
+    if size.HasField("factor"):
+        if size.HasField("cpus") or size.HasField("memory"):
+            raise InvalidRequest("factor multiplies both CPUs and memory, so it goes with neither of them")
+        if not 0 < size.factor <= limits.RESIZE_FACTOR:
+            raise InvalidRequest(
+                f"factor: {size.factor:g} must be above 0, and at most {limits.RESIZE_FACTOR:,}"
+            )
+    if size.HasField("cpus") and not limits.LEAST_CPUS <= size.cpus <= 1_000_000:
+        raise InvalidRequest(f"cpus: {size.cpus} must be between {limits.LEAST_CPUS} and 1,000,000")
+    if not 0 <= size.memory <= limits.AMOUNT:
+        raise InvalidRequest(f"memory: {size.memory} is out of range")
+
+
+def check_multiplier(multiplier: float) -> None:
+    if not 1 <= multiplier <= limits.MULTIPLIER:
+        raise InvalidRequest(f"multiplier: {multiplier:g} must be from 1 to {limits.MULTIPLIER:,}")
+
+
+def check_gpu_type(what: str, kind: str) -> None:
+    if not _GPU_TYPE.fullmatch(kind):
+        raise InvalidRequest(
+            f"{what}: {kind[:70]!r} must be 1 to 64 lower-case letters, digits and `_.-`, as in a100"
+        )
 
 
 def indexes_of(vertex: pb.Vertex) -> Indexes:
@@ -90,6 +127,26 @@ def indexes_of(vertex: pb.Vertex) -> Indexes:
     if array.entries and len(array.entries) != len(indexes):
         raise InvalidRequest(f"the array has {len(indexes):,} indexes and {len(array.entries):,} entries")
     return indexes
+
+
+def _check_gpu_choice(vertex: pb.Vertex) -> None:
+    if vertex.gpu_type:
+        check_gpu_type("gpu-type", vertex.gpu_type)
+        if not vertex.resources.gpus:
+            raise InvalidRequest("gpu-type says which GPUs, but none is asked for; add --gpus 1")
+
+
+def _check_memory_max(vertex: pb.Vertex) -> None:
+    most, first = vertex.memory_max, vertex.resources.memory
+    if not 0 <= most <= limits.AMOUNT:
+        raise InvalidRequest(f"memory-max: {most} is out of range")
+    if most and not first:
+        raise InvalidRequest("memory-max needs a size to grow from; add --memory, as in --memory 1Gi")
+    if 0 < most < first:
+        raise InvalidRequest(
+            f"memory-max, {format_size(most)}, is what memory may grow to, so it must be at least "
+            f"memory, {format_size(first)}"
+        )
 
 
 def _check_gang(spec: pb.JobSpec, vertex: pb.Vertex) -> None:
