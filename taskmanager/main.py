@@ -48,6 +48,10 @@ class Settings:
     log_limit: int
     access_file: Path | None
     address: str | None
+    enforcement: str = "auto"
+    """Or "cgroups", or "watchdog"."""
+    gpus: int | None = None
+    gpu_type: str | None = None
 
 
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
