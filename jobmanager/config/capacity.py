@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from jobmanager.core.config import DEFAULT_PARTITION, Config, QueueConfig
-from slotyard.resources import describe
+from slotyard.resources import GPU_NAMES, GPUS, describe
 
 
 def unbacked_guarantees(config: Config, capacity: Mapping[str, int]) -> Iterator[str]:
@@ -26,4 +26,7 @@ def _guaranteed(queue: QueueConfig) -> dict[str, int]:
     below = Counter[str]()
     for child in queue.children:
         below.update(_guaranteed(child))
-    return {**below, **queue.quota.guaranteed}
+    own = dict(queue.quota.guaranteed)
+    if gpus := [own.pop(name) for name in GPU_NAMES if name in own]:
+        own[GPUS] = min(gpus) * 1000
+    return {**below, **own}

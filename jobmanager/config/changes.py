@@ -27,6 +27,7 @@ _INHERITED: Final = (
     properties.SORT_PRIORITY,
     properties.PREEMPTION_DELAY,
     properties.QUOTA_DELAY,
+    properties.MULTIPLIER,
 )
 
 
@@ -160,6 +161,7 @@ def _policies(policies: Policies) -> dict[str, str]:
         properties.PREEMPTION_POLICY: preemption or "default",
         properties.PREEMPTION_DELAY: format_duration(policies.preemption_delay),
         properties.QUOTA_DELAY: format_duration(quota_delay) if quota_delay else "off",
+        properties.MULTIPLIER: f"{policies.multiplier:.10g}" if policies.multiplier else "inherited",
     }
 
 

@@ -18,6 +18,7 @@ PRIORITY_OFFSET: Final = "priority.offset"
 PREEMPTION_POLICY: Final = "preemption.policy"
 PREEMPTION_DELAY: Final = "preemption.delay"
 QUOTA_DELAY: Final = "quota.preemption.delay"
+MULTIPLIER: Final = "application.resource.multiplier"
 
 Properties = Mapping[str, str]
 """Values that are known to be good."""
@@ -30,6 +31,7 @@ _DEFAULTS: Final = {
     PREEMPTION_POLICY: "default",
     PREEMPTION_DELAY: "30s",
     QUOTA_DELAY: "0",
+    MULTIPLIER: "1",
 }
 _CHOICES: Final = {
     SORT_POLICY: ["fifo", "fair"],
@@ -83,7 +85,13 @@ def policies_of(properties: Properties) -> Policies:
         preemption_disabled=values[PREEMPTION_POLICY] == "disabled",
         preemption_delay=_seconds(values[PREEMPTION_DELAY]) or 0,
         quota_preemption_delay=_seconds(values[QUOTA_DELAY]) or 0,
+        multiplier=float(values[MULTIPLIER]),
     )
+
+
+def template_policies(properties: Properties) -> Policies:
+    """A multiplier of 0 stands for that of the queue above each leaf, which only the core knows."""
+    return policies_of({MULTIPLIER: "0", **properties, QUOTA_DELAY: "0"})
 
 
 def _advice(name: str, text: str) -> str:
@@ -95,6 +103,9 @@ def _advice(name: str, text: str) -> str:
     if name == PRIORITY_OFFSET:
         good = re.fullmatch(r"[+-]?[0-9]{1,20}", text) and -(2**31) <= int(text) < 2**31
         return "" if good else "\nwrite a whole number between -2147483648 and 2147483647"
+    if name == MULTIPLIER:
+        good = re.fullmatch(NUMBER, text) and 1 <= float(text) <= limits.MULTIPLIER
+        return "" if good else f"\nwrite a number from 1 to {limits.MULTIPLIER}, as in 2 or 1.5"
     seconds = _seconds(text)
     if seconds is None or (seconds == 0 and name == PREEMPTION_DELAY):
         return "\nwrite a time above zero and under ten years with its unit, as in 500ms, 30s or 1h30m"

@@ -10,7 +10,7 @@ from jobmanager.core.config import Amounts
 from jobmanager.core.names import printable, quoted
 from slotyard import limits
 from slotyard.errors import InvalidRequest
-from slotyard.resources import MEMORY, VCORE, describe
+from slotyard.resources import GPU_NAMES, GPU_TYPE, GPUS, MEMORY, VCORE, describe
 
 _LARGEST: Final = 2**63 - 1
 _UNITS: Final = (
@@ -61,6 +61,8 @@ def format_quantity(resource: str, amount: int) -> str:
 
 def in_words(resource: str, amount: int) -> str:
     """Exact, so that two amounts that differ never read the same."""
+    if resource == GPUS or resource.startswith(GPU_TYPE):
+        return f"{amount} {printable(resource)}"
     if resource != MEMORY:
         return describe(printable(resource), amount)
     text = format_quantity(resource, amount)
@@ -84,6 +86,8 @@ def read_amounts(owner: Section, key: str) -> Written:
             section.refuse(name, str(error))
         else:
             _warn_if_tiny(section, name, amounts[name])
+    if all(name in amounts for name in GPU_NAMES):
+        section.warn(GPU_NAMES[1], f"counts the same GPUs on TaskManagers as {GPU_NAMES[0]}\nkeep only one")
     lines = {name: section.line_of(name) for name in amounts}
     return Written(amounts, lines, owner.in_doubt(key) or section.in_doubt())
 
@@ -92,6 +96,8 @@ def warn_if_misnamed(section: Section, name: str) -> None:
     if name not in (VCORE, MEMORY) and (meant := _MEANT.get(name.lower(), closest(name, (VCORE, MEMORY)))):
         usual = "CPUs" if meant == VCORE else "memory"
         section.warn(name, f'counts a resource called {quoted(name)}, not {usual} (did you mean "{meant}"?)')
+    elif name not in GPU_NAMES and name.lower().removesuffix("s") in GPU_NAMES:
+        section.warn(name, f'does not count whole GPUs (did you mean "{name.lower().removesuffix("s")}"?)')
 
 
 def _warn_if_tiny(section: Section, name: str, amount: int) -> None:

@@ -8,7 +8,13 @@ from typing import Final
 
 from jobmanager.config import quotas
 from jobmanager.config.acls import read_acl
-from jobmanager.config.properties import Properties, handed_down, policies_of, read_properties
+from jobmanager.config.properties import (
+    Properties,
+    handed_down,
+    policies_of,
+    read_properties,
+    template_policies,
+)
 from jobmanager.config.sections import Keys, Section, peek
 from jobmanager.config.user_limits import LimitsAbove, WrittenLimit, check_limits, read_limits
 from jobmanager.core import names
@@ -176,7 +182,7 @@ class TreeReader:
         properties = read_properties(section, "quota preemption acts only on queues that the file lists")
         if not is_parent and not queue.in_doubt("parent") and not queue.in_doubt("queues"):
             queue.warn("childtemplate", "has no effect in a leaf\nadd parent: true")
-        template = Template(quota.quota(), replace(policies_of(properties), quota_preemption_delay=0))
+        template = Template(quota.quota(), template_policies(properties))
         return template if properties or template != Template() else None
 
     def _warn_closed(self, section: Section, tree: _Subtree) -> None:

@@ -50,6 +50,16 @@ def test_queues_come_and_go():
             "childtemplate: {maxapplications: 2}",
             "childtemplate maxapplications 1 -> 2",
         ),
+        (
+            "queues: [{name: b}]",
+            "queues: [{name: b}], properties: {application.resource.multiplier: 1.5}",
+            "application.resource.multiplier 1 -> 1.5",
+        ),
+        (
+            "childtemplate: {maxapplications: 1}",
+            "childtemplate: {maxapplications: 1, properties: {application.resource.multiplier: 2}}",
+            "childtemplate application.resource.multiplier inherited -> 2",
+        ),
         ("childtemplate: {maxapplications: 1}", "", "childtemplate is removed"),
     ],
 )

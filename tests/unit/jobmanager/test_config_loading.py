@@ -7,6 +7,7 @@ import yaml
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jobmanager.config.capacity import unbacked_guarantees
 from jobmanager.config.changes import describe_changes
 from jobmanager.config.loading import format_problem, load
 from jobmanager.config.problems import LISTED
@@ -70,7 +71,7 @@ def test_every_key_reaches_the_configuration():
     assert ml.admin_acl == Acl(groups=frozenset({"admins"}))
     assert ml.limits == (Limit(groups=("ops",), max={"vcore": 2000}),)
     assert ml.policies == Policies(quota_preemption_delay=90)
-    assert people.template == Template(Quota(max_applications=2), Policies(priority_offset=-5))
+    assert people.template == Template(Quota(max_applications=2), Policies(priority_offset=-5, multiplier=0))
 
 
 def test_the_example_and_the_manuals_snippets_have_no_problems():
@@ -84,6 +85,30 @@ def test_the_example_and_the_manuals_snippets_have_no_problems():
 
     for text in (EXAMPLE, whole, json.dumps(combined)):
         assert load(text).problems == []
+
+
+def test_the_multiplier_is_inherited_and_a_template_holds_only_its_own():
+    def keys(value):
+        return f"properties: {{application.resource.multiplier: {value}}}"
+
+    children = (
+        "{name: a, childtemplate: {maxapplications: 1}, queues: [{name: b}]},"
+        f"{{name: c, {keys(1)}, parent: true, childtemplate: {{{keys(1)}}}}},"
+        f"{{name: d, {keys('x')}, parent: true, childtemplate: {{}}}}"
+    )
+    a, c, d = config_of(file_with(children, f"submitacl: '*', {keys(2.5)}")).partitions[0].root.children
+
+    assert [each.policies.multiplier for each in (a, a.children[0], c, d)] == [2.5, 2.5, 1, 1]
+    assert (a.template.policies.multiplier, c.template.policies.multiplier, d.template) == (0, 1, None)
+
+
+def test_guaranteed_gpus_are_compared_with_the_nodes_devices():
+    queues = "{name: a, resources: {guaranteed: {gpu: 2}}}, {name: b, resources: {guaranteed: {%s: 1}}}"
+    config = config_of(file_with(queues % "nvidia.com/gpu"))
+
+    assert list(unbacked_guarantees(config, {"gpus": 3000})) == []
+    (warning,) = unbacked_guarantees(config, {"gpus": 2000})
+    assert "add up to 3 GPUs, and the nodes offer 2 GPUs" in warning
 
 
 def test_children_inherit_only_some_properties():
@@ -241,6 +266,12 @@ ONE_WARNING = [
     (leaf("resources: {max: {vcores: 4}}"), 'did you mean "vcore"'),
     (leaf("resources: {max: {Memory: 4Gi}}"), 'did you mean "memory"'),
     (leaf("resources: {max: {licence: 0}}"), "counts as no maximum"),
+    (leaf("resources: {max: {gpus: 4}}"), 'does not count whole GPUs (did you mean "gpu"?)'),
+    (leaf("resources: {max: {gpu: 4, nvidia.com/gpu: 2}}"), "counts the same GPUs"),
+    *(
+        (leaf(f"properties: {{application.resource.multiplier: {bad}}}"), f'"{bad}", so the default, 1,')
+        for bad in ("0", "0.5", "1001", "nan", "2x", "-2")
+    ),
     (leaf("properties: {priority.ofset: 1}"), 'did you mean "priority.offset"'),
     (leaf("properties: {priority.offset: 2147483648}"), "the default, 0, applies"),
     (leaf("properties: {preemption.policy: fenced}"), 'did you mean "fence"'),
