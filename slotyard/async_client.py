@@ -11,11 +11,29 @@ from typing import Self
 import grpc
 
 from slotyard import status
-from slotyard.client import Client, Job, require_finished, session_of, time_left, wait_request
+from slotyard.client import (
+    Client,
+    Job,
+    require_finished,
+    resize_progress,
+    send_resize,
+    session_of,
+    time_left,
+    wait_request,
+)
 from slotyard.command import Command
 from slotyard.errors import WaitTimeout
 from slotyard.options import Duration, PathLike
-from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
+from slotyard.resizing import pauses, require_granted, resize_request
+from slotyard.status import (
+    Allocation,
+    ApplicationStatus,
+    Explanation,
+    JobStatus,
+    NodeStatus,
+    QueueStatus,
+    TaskStatus,
+)
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
 
@@ -96,6 +114,28 @@ class AsyncJob:
 
     async def retry(self, *, memory: int | str | None = None, time: Duration | None = None) -> "AsyncJob":
         return AsyncJob(self._session, await asyncio.to_thread(self._job.retry, memory=memory, time=time))
+
+    async def resize(
+        self,
+        *,
+        cpus: float | str | None = None,
+        memory: int | str | None = None,
+        factor: float | None = None,
+        parallelism: int | None = None,
+        time: Duration | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> list[Allocation]:
+        request = resize_request(cpus, memory, factor, parallelism, time)
+        progress = await asyncio.to_thread(send_resize, self._job, request)
+        if not wait:
+            return progress.allocations
+        for pause in pauses(timeout):
+            if progress.settled:
+                break
+            await asyncio.sleep(pause)
+            progress = await asyncio.to_thread(resize_progress, self._job, request)
+        return require_granted(self.id, progress, request)
 
     async def _ended(self, request: pb.GetJobRequest) -> JobStatus:
         outage = self._session.outage(long=True)

@@ -13,9 +13,18 @@ from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout
 from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
+from slotyard.resizing import Progress, follow, require_granted, resize_request
 from slotyard.sizes import parse_size
 from slotyard.states import JobState
-from slotyard.status import ApplicationStatus, Explanation, JobStatus, NodeStatus, QueueStatus, TaskStatus
+from slotyard.status import (
+    Allocation,
+    ApplicationStatus,
+    Explanation,
+    JobStatus,
+    NodeStatus,
+    QueueStatus,
+    TaskStatus,
+)
 from slotyard.wire.access import Access, find_access
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -160,9 +169,45 @@ class Job:
             self._session, self._session.call(self._session.jobs.RetryJob, request, repeatable=False).id
         )
 
+    def resize(
+        self,
+        *,
+        cpus: float | str | None = None,
+        memory: int | str | None = None,
+        factor: float | None = None,
+        parallelism: int | None = None,
+        time: Duration | None = None,
+        wait: bool = False,
+        timeout: float | None = None,
+    ) -> list[Allocation]:
+        """Changes each task's CPUs and memory, the most slots to use, or the time limit, while tasks run.
+
+        Returns the job's allocations once the change is admitted or, with `wait`, once it is in force. Raises
+        Refused if it could never fit or, with `wait`, if a node will not take memory that is in use. After
+        a WaitTimeout the resize carries on.
+        """
+        request = resize_request(cpus, memory, factor, parallelism, time)
+        progress = send_resize(self, request)
+        if not wait:
+            return progress.allocations
+        progress = follow(progress, lambda: resize_progress(self, request), timeout)
+        return require_granted(self.id, progress, request)
+
     def _text(self, request: pb.ReadLogsRequest) -> Iterator[str]:
         batches = log_lines.read_logs(self._session, request, whole_lines=False)
         return codecs.iterdecode((piece.data for pieces in batches for piece in pieces), "utf-8", "replace")
+
+
+def send_resize(job: Job, request: pb.ResizeJobRequest) -> Progress:
+    request.id, session = job.id, job._session
+    answer = session.call(session.jobs.ResizeJob, request, repeatable=not request.size.HasField("factor"))
+    return Progress(list(map(status.allocation_from_wire, answer.allocations)), request.parallelism)
+
+
+def resize_progress(job: Job, request: pb.ResizeJobRequest) -> Progress:
+    """It outlasts a restart of the JobManager, as the resize does."""
+    found = status.job_from_wire(job._session.call(job._session.jobs.GetJob, job._request, long=True))
+    return Progress(found.allocations, found.parallelism if request.parallelism else None)
 
 
 def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:

@@ -19,19 +19,24 @@ from slotyard.wire.access import NoAccessFile, read_access
 
 
 class LocalCluster:
-    """Starts a JobManager and `taskmanagers` TaskManagers, each offering `slots` CPUs.
+    """Starts a JobManager and `taskmanagers` TaskManagers, each offering `slots` CPUs and `gpus` GPUs.
 
-    By default they share out this machine's cores. The cluster ends, and its journal and logs are removed,
-    when it is closed or this process ends. `access` is the path of its access file. `queues` is the path of
-    a queues.yaml. It has no shim, so it runs no manifests.
+    By default they share out this machine's cores and GPUs. The cluster ends, and its journal and logs are
+    removed, when it is closed or this process ends. `access` is the path of its access file. `queues` is the
+    path of a queues.yaml. It has no shim, so it runs no manifests.
     """
 
     def __init__(
-        self, taskmanagers: int = 1, slots: int | None = None, queues: PathLike | None = None
+        self,
+        taskmanagers: int = 1,
+        slots: int | None = None,
+        queues: PathLike | None = None,
+        *,
+        gpus: int | None = None,
     ) -> None:
         directory = _Directory()
         try:
-            self._daemons = LocalDaemons(directory.path, taskmanagers, slots, directory.tie)
+            self._daemons = LocalDaemons(directory.path, taskmanagers, slots, directory.tie, gpus)
             self._daemons.start(None if queues is None else Path(queues))
         except BaseException:
             directory.remove()

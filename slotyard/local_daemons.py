@@ -9,7 +9,7 @@ from contextlib import closing, suppress
 from pathlib import Path
 from typing import Final
 
-from slotyard import processes
+from slotyard import limits, processes
 from slotyard.errors import ClusterUnavailable, InvalidRequest
 from slotyard.options import whole_number
 from slotyard.wire.access import read_access
@@ -21,7 +21,14 @@ STOP_SECONDS: Final = 20
 
 
 class LocalDaemons:
-    def __init__(self, directory: Path, taskmanagers: int, slots: int | None, tie: int | None = None) -> None:
+    def __init__(
+        self,
+        directory: Path,
+        taskmanagers: int,
+        slots: int | None,
+        tie: int | None = None,
+        gpus: int | None = None,
+    ) -> None:
         """Given a `tie`, the daemons hold that descriptor open, and stop when this process ends."""
         self.access_file = directory / "access.json"
         self.processes: dict[str, subprocess.Popen[bytes]] = {}
@@ -31,6 +38,7 @@ class LocalDaemons:
         self.nodes = [f"local-{number}" for number in range(1, count + 1)]
         shared_out = max(1, processes.usable_cpus() // max(count, 1))
         self._slots = shared_out if slots is None else whole_number(slots, "slots", 1, 1_000_000)
+        self._gpus = None if gpus is None else whole_number(gpus, "gpus", 0, limits.GPUS)
 
     def start(self, queues: Path | None = None, cluster_id: str | None = None, shim: bool = False) -> None:
         """Returns once every TaskManager has registered. They start together, since each keeps trying."""
@@ -51,6 +59,9 @@ class LocalDaemons:
     def start_taskmanager(self, name: str) -> None:
         state_dir = self._directory / "taskmanagers" / name
         flags = ["--name", name, "--slots", str(self._slots), "--state-dir", str(state_dir)]
+        flags += [] if self._gpus is None else [f"--gpus={self._gpus}"]
+        if len(self.nodes) > 1:
+            flags.append(f"--gpu-part={self.nodes.index(name) + 1}/{len(self.nodes)}")
         self._spawn(name, ["taskmanager", *flags, "--access", str(self.access_file)])
 
     def start_shim(self) -> None:

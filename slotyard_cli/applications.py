@@ -1,22 +1,27 @@
 """Finds what an id on the command line names: a job, an application, or a pod that stands for one."""
 
 import re
+from collections.abc import Sequence
 from contextlib import suppress
 
 from slotyard.client import Client, Job, session_of
 from slotyard.errors import InvalidRequest, NotFound
 from slotyard.manifests.names import ambiguous
-from slotyard.status import ApplicationStatus, Explanation, application_from_wire
+from slotyard.resizing import Progress
+from slotyard.status import ApplicationStatus, Explanation, allocation_from_wire, application_from_wire
+from slotyard.wire.v1 import jobs_pb2, resizes_pb2
 from slotyard.wire.v1 import queues_pb2 as pb
 from slotyard_cli.pod_names import Match, latest_job, matches
 
 
 class Application:
-    """Answers the two questions that a `Job` does."""
+    """Does for an application what a `Job` does. A resize covers only `keys`, if there are any."""
 
-    def __init__(self, client: Client, id: str) -> None:
+    def __init__(self, client: Client, id: str, keys: Sequence[str] = ()) -> None:
         self._session = session_of(client)
         self._request = pb.GetApplicationRequest(id=id)
+        self._keys = keys
+        self._resized: set[str] = set()
 
     def status(self) -> ApplicationStatus:
         return application_from_wire(self._session.call(self._session.queues.GetApplication, self._request))
@@ -24,6 +29,21 @@ class Application:
     def why(self) -> Explanation:
         answer = self._session.call(self._session.queues.ExplainApplication, self._request)
         return Explanation(answer.reason, answer.message)
+
+    def resize(self, size: jobs_pb2.Size) -> Progress:
+        session = self._session
+        request = resizes_pb2.ResizeApplicationRequest(id=self._request.id, keys=self._keys, size=size)
+        answer = session.call(
+            session.resizes.ResizeApplication, request, repeatable=not size.HasField("factor")
+        )
+        self._resized = {each.id for each in answer.allocations}
+        return Progress(list(map(allocation_from_wire, answer.allocations)))
+
+    def resize_progress(self) -> Progress:
+        found = self._session.call(self._session.queues.GetApplication, self._request, long=True)
+        return Progress(
+            [allocation_from_wire(each) for each in found.allocations if each.id in self._resized]
+        )
 
 
 def find(client: Client, id: str) -> Job | Application:
@@ -57,8 +77,8 @@ def find_job(client: Client, id: str) -> Job:
     )
 
 
-def _application(client: Client, id: str) -> Application | None:
-    application = Application(client, id)
+def _application(client: Client, id: str, keys: Sequence[str] = ()) -> Application | None:
+    application = Application(client, id, keys)
     with suppress(NotFound):
         application.status()
         return application
@@ -68,5 +88,6 @@ def _application(client: Client, id: str) -> Application | None:
 def _owner(client: Client, id: str, found: list[Match]) -> Job | Application:
     if len({match.application for match in found}) > 1:
         raise ambiguous(id, [match.name for match in found])
+    keys = [pod.key for match in found for pod in match.pods]
     # An application that has ended is forgotten at a restart, and its jobs are not.
-    return _application(client, found[0].application) or client.job(latest_job(id, found))
+    return _application(client, found[0].application, keys) or client.job(latest_job(id, found))

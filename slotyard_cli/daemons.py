@@ -1,5 +1,6 @@
 """The verbs that run a daemon in the foreground, and the one that checks on it."""
 
+import os
 import re
 import socket
 import sys
@@ -109,6 +110,19 @@ def taskmanager(
     memory: Annotated[
         str | None, daemon_flag("--memory", "SIZE", "The memory to offer. [default: all of it]")
     ] = None,
+    gpus: Annotated[
+        int | None,
+        daemon_flag(
+            "--gpus", "N", "Offer the first N GPUs, or declare N. [default: all found]", 0, limits.GPUS
+        ),
+    ] = None,
+    gpu_type: Annotated[
+        str | None, daemon_flag("--gpu-type", "TYPE", "What jobs call the GPUs. [default: from their model]")
+    ] = None,
+    gpu_part: Annotated[str | None, typer.Option("--gpu-part", hidden=True)] = None,
+    enforcement: Annotated[
+        str, daemon_flag("--enforcement", "HOW", "How limits are enforced: auto, cgroups or watchdog.")
+    ] = "auto",
     resource: Annotated[
         list[str] | None, daemon_flag("--resource", "NAME=N", "A named resource to offer.")
     ] = None,
@@ -146,7 +160,7 @@ def taskmanager(
     import psutil
 
     from slotyard.daemon import run_daemon
-    from slotyard.wire.checks import check_name, check_resources, check_word
+    from slotyard.wire.checks import check_gpu_type, check_name, check_resources, check_word
     from slotyard.wire.v1 import jobs_pb2
     from taskmanager.main import Settings, serve
     from taskmanager.ports import parse_port_range
@@ -163,6 +177,12 @@ def taskmanager(
         check_word("--label", key)
         check_name(f"the value of label {key}", value)
     check_resources(jobs_pb2.Resources(named=named))
+    if gpu_type is not None:
+        check_gpu_type("--gpu-type", gpu_type := gpu_type.lower())
+    if enforcement not in ("auto", "cgroups", "watchdog"):
+        raise InvalidRequest(f"--enforcement: {enforcement[:140]!r} is not one of auto, cgroups and watchdog")
+    if gpu_part is not None:
+        _keep_to_part(gpu_part, gpus)
     _check_host(advertise, "--advertise")
     if (limit := parse_size(log_limit, "--log-limit")) < limits.MIB // 4:
         raise InvalidRequest("--log-limit must be at least 256Ki")
@@ -173,7 +193,19 @@ def taskmanager(
     directory = (state_dir or home() / "taskmanagers" / name).expanduser().absolute()
     ports = parse_port_range(port_range)
     settings = Settings(
-        name, directory, Resources(offer | named), labels, advertise, data_port, ports, limit, access, address
+        name,
+        directory,
+        Resources(offer | named),
+        labels,
+        advertise,
+        data_port,
+        ports,
+        limit,
+        access,
+        address,
+        gpus=gpus,
+        gpu_type=gpu_type,
+        enforcement=enforcement,
     )
     run_daemon(partial(serve, settings), debug)
 
@@ -219,6 +251,16 @@ def import_structlog_alone() -> None:
     import_module("structlog")
     if hidden:
         del sys.modules["rich"]
+
+
+def _keep_to_part(part: str, each: int | None) -> None:
+    """A local cluster gives its TaskManagers 1/3, 2/3 and 3/3, so that no two offer the same device."""
+    from taskmanager.gpus import VISIBLE, part_of_gpus
+
+    match = re.fullmatch(r"([0-9]{1,4})/([0-9]{1,4})", part)
+    if not match or not 1 <= int(match[1]) <= int(match[2]):
+        raise InvalidRequest(f"--gpu-part: {part[:140]!r} is not like 2/3")
+    os.environ[VISIBLE] = ",".join(part_of_gpus(int(match[1]) - 1, int(match[2]), each))
 
 
 def _check_host(host: str | None, flag: str) -> None:

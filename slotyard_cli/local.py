@@ -25,6 +25,10 @@ def up(
         int | None,
         typer.Option(metavar="N", help="The CPUs that each offers. [default: a share of the cores]"),
     ] = None,
+    gpus: Annotated[
+        int | None,
+        typer.Option(metavar="N", help="The GPUs that each offers. [default: a share of those found]"),
+    ] = None,
     queues: Annotated[
         Path | None, typer.Option(metavar="FILE", help="The queues.yaml that describes how teams share it.")
     ] = None,
@@ -37,7 +41,7 @@ def up(
 
     Example: slotyard up --taskmanagers 2 --slots 4
     """
-    daemons = LocalDaemons(home(), taskmanagers, slots)
+    daemons = LocalDaemons(home(), taskmanagers, slots, gpus=gpus)
     if queues:
         _check_queues(queues)
     lock_state_directory(home(), "up", "wait until it is done")

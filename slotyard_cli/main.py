@@ -16,6 +16,7 @@ from slotyard.errors import ClusterUnavailable, InvalidRequest, PermissionDenied
 _MODULES: Final = {
     "submitting": ("run", "submit", "retry"),
     "following": ("wait", "logs", "cancel"),
+    "resizing": ("resize",),
     "reporting": ("status", "tasks", "why", "jobs", "nodes"),
     "sharing": ("queues", "apps"),
     "applying": ("apply", "delete", "pods"),
@@ -28,6 +29,7 @@ _TAKE_A_COMMAND: Final = ("run", "submit")
 _NOTHING_TO_UNDO: Final = (
     "submit",
     "retry",
+    "resize",
     *_MODULES["following"],
     *_MODULES["reporting"],
     *_MODULES["sharing"],

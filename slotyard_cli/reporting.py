@@ -1,15 +1,16 @@
 """The verbs that report: status, tasks, why, jobs and nodes."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Annotated
 
 import typer
 
 from slotyard.client import Client, Job, session_of
+from slotyard.durations import format_duration
 from slotyard.errors import InvalidRequest
 from slotyard.sizes import format_size
 from slotyard.states import JobState
-from slotyard.status import JobStatus, NodeStatus, TaskStatus, task_from_wire
+from slotyard.status import Allocation, Gpu, JobStatus, NodeStatus, TaskStatus, task_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import task_state_to_wire
 from slotyard_cli import wording
@@ -66,7 +67,10 @@ def tasks(
         if json:
             print_json_array(found)
             return
-        print_table(["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "EXIT", "ENTRY", "CAUSE"], _task_rows(found))
+        print_table(
+            ["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "CPU", "PEAK", "EXIT", "ENTRY", "CAUSE"],
+            _task_rows(found),
+        )
     if is_executor:
         say("an Executor's calls are listed only until they end; `slotyard status` counts them all")
 
@@ -78,7 +82,7 @@ def why(
     address: Address = None,
     debug: Debug = False,
 ) -> None:
-    """Say why a job or an application is waiting.
+    """Say why a job or an application is waiting, to start or to grow.
 
     Example: slotyard why 17
     """
@@ -120,7 +124,7 @@ def jobs(
 def nodes(
     json: Json = False, access: AccessFile = None, address: Address = None, debug: Debug = False
 ) -> None:
-    """List the nodes, with how much of each is held, and what is reserved for waiting work.
+    """List the nodes, with what is held and what is reserved for waiting work, and who has each GPU.
 
     Example: slotyard nodes --json
     """
@@ -133,6 +137,9 @@ def nodes(
     if not any(node.reserved_for for node in found):
         headings.pop()
     print_table(headings, (_node_row(node)[: len(headings)] for node in found))
+    if devices := [_gpu_row(node, gpu) for node in found for gpu in node.gpus]:
+        print()
+        print_table(["NODE", "GPU", "TYPE", "MEMORY", "HELD BY"], devices)
     for node in found:
         for warning in node.warnings:
             complain("warning", f"{node.name}: {warning}")
@@ -155,7 +162,7 @@ def _job_row(job: JobStatus, with_priority: bool) -> list[str]:
 def _job_lines(job: Job) -> list[str]:
     found = job.status()
     details = wording.job_details(found)
-    if wording.job_word(found) == "waiting":
+    if wording.job_word(found) == "waiting" or _resizing(found.allocations):
         details.insert(1, ("why", job.why().message))
     lines = [f"job {found.id}: {found.name}", *_detail_lines(details)]
     if found.failures:
@@ -166,9 +173,13 @@ def _job_lines(job: Job) -> list[str]:
 def _application_lines(application: Application) -> list[str]:
     found = application.status()
     details = wording.application_details(found)
-    if any(found.pending.values()):
+    if any(found.pending.values()) or _resizing(found.allocations):
         details.insert(1, ("why", application.why().message))
     return [f"application {found.id}", *_detail_lines(details)]
+
+
+def _resizing(allocations: Sequence[Allocation]) -> bool:
+    return any(each.wanted != each.granted for each in allocations)
 
 
 def _detail_lines(details: list[tuple[str, str]]) -> list[str]:
@@ -199,6 +210,8 @@ def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
             str(task.attempt),
             task.node or "",
             took,
+            "" if task.cpu_seconds is None else format_duration(task.cpu_seconds),
+            "" if task.peak_memory is None else format_size(task.peak_memory),
             exit_code,
             task.entry or "",
             cause,
@@ -219,3 +232,14 @@ def _node_row(node: NodeStatus) -> list[str]:
         node.enforcement,
         f"{idle} for {', '.join(node.reserved_for)}" if node.reserved_for else "",
     ]
+
+
+def _gpu_row(node: NodeStatus, gpu: Gpu) -> list[str]:
+    holders = [
+        f"{each.user} ({f'job {each.job}' if each.job else each.application}, "
+        f"{'whole' if each.share == 1 else each.share})"
+        for each in gpu.holders
+    ]
+    holders += ["in use outside Slotyard"] * gpu.foreign
+    memory = format_size(gpu.memory) if gpu.memory else "-"
+    return [node.name, gpu.id, gpu.type or "-", memory, ", ".join(holders) or "free"]

@@ -1,13 +1,13 @@
 """The verbs that show how the cluster is shared: queues and apps."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 
 from slotyard.client import Client
-from slotyard.sizes import format_size
 from slotyard.status import ApplicationStatus, QueueStatus
 from slotyard_cli.flags import AccessFile, Address, Debug, Json
 from slotyard_cli.terminal import plain, print_json_array, print_table
+from slotyard_cli.wording import brief
 
 
 def queues(
@@ -44,8 +44,20 @@ def apps(
     if json:
         print_json_array(found)
         return
+    resizing = any(held.wanted != held.granted for each in found for held in each.allocations)
     print_table(
-        ["ID", "USER", "PARTITION", "QUEUE", "STATE", "USED", "WAITING"], map(_application_row, found)
+        [
+            "ID",
+            "USER",
+            "PARTITION",
+            "QUEUE",
+            "STATE",
+            "REQUESTED",
+            "GRANTED",
+            *["WANTED"] * resizing,
+            "WAITING",
+        ],
+        (_application_row(each, resizing) for each in found),
     )
 
 
@@ -69,28 +81,32 @@ def _queue_row(branch: str, queue: QueueStatus) -> list[str]:
     limit = f" ({queue.running_applications} of {queue.max_applications} running)"
     return [
         f"{branch} ({', '.join(remarks)})" if remarks else branch,
-        _amounts(queue.guaranteed),
-        _amounts(queue.max, with_zeros=True),
-        _amounts(queue.allocated),
-        _amounts(queue.borrowed),
-        _amounts(queue.pending),
+        brief(queue.guaranteed),
+        brief(queue.max, with_zeros=True),
+        brief(queue.allocated),
+        brief(queue.borrowed),
+        brief(queue.pending),
         str(queue.applications) + (limit if queue.max_applications else ""),
     ]
 
 
-def _application_row(each: ApplicationStatus) -> list[str]:
-    held, wanted = _amounts(each.allocated), _amounts(each.pending)
-    return [each.id, each.user, each.partition, each.queue or "-", each.state, held, wanted]
+def _application_row(each: ApplicationStatus, resizing: bool) -> list[str]:
+    return [
+        each.id,
+        each.user,
+        each.partition,
+        each.queue or "-",
+        each.state,
+        _total(held.requested for held in each.allocations),
+        _total(held.granted for held in each.allocations),
+        *[_total(held.wanted for held in each.allocations)] * resizing,
+        brief(each.pending),
+    ]
 
 
-def _amounts(amounts: Mapping[str, float], with_zeros: bool = False) -> str:
-    shown = [_amount(name, amount) for name, amount in amounts.items() if amount or with_zeros]
-    return ", ".join(shown) or "-"
-
-
-def _amount(name: str, amount: float) -> str:
-    if name == "cpus":
-        return f"{amount:.10g} CPU{'s' * (amount != 1)}"
-    if name == "memory" and amount:
-        return format_size(int(amount))
-    return f"{amount} {name}"
+def _total(parts: Iterable[Mapping[str, float]]) -> str:
+    total: dict[str, float] = {}
+    for part in parts:
+        for name, amount in part.items():
+            total[name] = round(total.get(name, 0) + amount, 3)
+    return brief(total)

@@ -10,8 +10,10 @@ from typing import Final
 from slotyard.client import how_it_ended
 from slotyard.durations import format_duration
 from slotyard.queue_names import full_path
-from slotyard.resources import MEMORY, VCORE, describe
-from slotyard.states import ENDED, JobState, TaskState
+from slotyard.resizing import refusals
+from slotyard.resources import GPUS, VCORE, describe
+from slotyard.sizes import format_size
+from slotyard.states import ENDED, JobState, Reason, TaskState
 from slotyard.status import Allocation, ApplicationStatus, JobStatus
 
 TASK_WORDS: Final[Mapping[str, str]] = {
@@ -26,6 +28,7 @@ TASK_WORDS: Final[Mapping[str, str]] = {
     TaskState.DEPLOYING: "waiting",
 }
 _STDERR_LINES: Final = 10
+_SIZE_LINES: Final = 10
 
 
 def job_word(job: JobStatus) -> str:
@@ -59,10 +62,81 @@ def local_time(time: datetime) -> str:
 
 
 def resources(amounts: Mapping[str, float]) -> str:
-    exact = {VCORE: round(amounts["cpus"] * 1000), MEMORY: amounts["memory"]} | {
-        k: v for k, v in amounts.items() if k != "cpus"
-    }
-    return ", ".join(describe(name, int(amount)) for name, amount in exact.items() if amount) or "nothing"
+    thousandths = {"cpus": VCORE, "gpus": GPUS}
+    parts = (
+        describe(thousandths[name], round(amount * 1000))
+        if name in thousandths
+        else describe(name, int(amount))
+        for name, amount in amounts.items()
+        if amount
+    )
+    return ", ".join(parts) or "nothing"
+
+
+def brief(amounts: Mapping[str, float], with_zeros: bool = False) -> str:
+    """Resources for a table's cell."""
+    shown = [_brief(name, amount) for name, amount in amounts.items() if amount or with_zeros]
+    return ", ".join(shown) or "-"
+
+
+def _brief(name: str, amount: float) -> str:
+    if name in ("cpus", "gpus"):
+        return f"{amount:.10g} {name[:3].upper()}{'s' * (amount != 1)}"
+    if name == "memory" and amount:
+        return format_size(int(amount))
+    return f"{amount} {name}"
+
+
+def allocation_table(allocations: Sequence[Allocation]) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows. The last two columns appear only when they have something to say."""
+    changing = any(each.wanted != each.granted for each in allocations)
+    with_gpus = any(each.devices for each in allocations)
+    headings = [
+        "ALLOCATION",
+        "NODE",
+        "REQUESTED",
+        "GRANTED",
+        *["WANTED"] * changing,
+        *["GPU IDS"] * with_gpus,
+    ]
+    return headings, [
+        [
+            each.id,
+            each.node,
+            brief(each.requested),
+            brief(each.granted),
+            *[brief(each.wanted)] * changing,
+            *[",".join(each.devices)] * with_gpus,
+        ]
+        for each in allocations
+    ]
+
+
+def _sizes(allocations: Sequence[Allocation]) -> str:
+    """A line for each size that slots have, so that a thousand alike take one."""
+    sizes = Counter(
+        f"requested {brief(each.requested)}; granted {brief(each.granted)}"
+        + (f"; wanted {brief(each.wanted)}" if each.wanted != each.granted else "")
+        for each in allocations
+    )
+    lines = [f"{count:,} of: {size}" if len(sizes) > 1 else size for size, count in sizes.most_common()]
+    return "\n".join(lines[:_SIZE_LINES] + ["…"] * (len(lines) > _SIZE_LINES))
+
+
+def _slot_details(allocations: Sequence[Allocation], parallelism: int | None = None) -> list[tuple[str, str]]:
+    held = _by_node(allocations)
+    if parallelism:
+        held = f"{len(allocations):,} held, parallelism {parallelism:,}" + (f": {held}" if held else "")
+    devices: dict[str, set[str]] = {}
+    for each in allocations:
+        if each.devices:
+            devices.setdefault(each.node, set()).update(each.devices)
+    return [
+        ("slots", held),
+        ("each slot", _sizes(allocations)),
+        ("GPU ids", "; ".join(f"{','.join(sorted(ids))} on {node}" for node, ids in sorted(devices.items()))),
+        ("refused", refusals(allocations)),
+    ]
 
 
 def job_details(job: JobStatus) -> list[tuple[str, str]]:
@@ -79,7 +153,10 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),
         ("each task", resources(job.resources)),
-        ("slots", _by_node(job.allocations)),
+        ("memory max", format_size(job.memory_max) if job.memory_max else ""),
+        ("GPU type", job.gpu_type or ""),
+        ("time limit", format_duration(job.time_limit) if job.time_limit else ""),
+        *_slot_details(job.allocations, None if job.state in ENDED else job.parallelism),
         ("code", code.get(job.code, job.code)),
         *(("files", f"on {node}, in {directory}") for node, directory in job.node_directories.items()),
         ("user", f"{job.user}, in queue {job.queue}"),
@@ -99,7 +176,7 @@ def application_details(application: ApplicationStatus) -> list[tuple[str, str]]
         ("message", application.message or ""),
         ("history", ", ".join(application.history)),
         ("holds", resources(application.allocated)),
-        ("slots", _by_node(application.allocations)),
+        *_slot_details(application.allocations),
         ("waits for", resources(application.pending) if any(application.pending.values()) else ""),
         ("user", application.user),
         ("queue", (queue or "none") + elsewhere),
@@ -156,5 +233,6 @@ def next_steps(job: JobStatus) -> list[str]:
     if job.command and job.failures:
         steps.append(f"to see a task's output: slotyard logs {job.id} --task {job.failures[0].indexes[0]}")
     if job.command and job.state in (JobState.FAILED, JobState.CANCELED):
-        steps.append(f"to run them again: slotyard retry {job.id}")
+        starved = any(group.reason == Reason.OUT_OF_MEMORY for group in job.failures)
+        steps.append(f"to run them again: slotyard retry {job.id}" + " --memory SIZE" * starved)
     return steps

@@ -20,6 +20,7 @@ ENDED = ("FINISHED", "FAILED", "CANCELED")
 def clean_environment(**extra):
     """This process's environment, with nothing that names a cluster."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("SLOTYARD_")}
+    kept.pop("CUDA_VISIBLE_DEVICES", None)
     kept.pop("PYTHONDONTWRITEBYTECODE", None)  # Each daemon would compile the whole project again.
     return kept | {name: str(value) for name, value in extra.items()}
 

@@ -27,6 +27,7 @@ from slotyard.wire.v1 import (
     jobs_pb2,
     jobs_pb2_grpc,
     queues_pb2_grpc,
+    resizes_pb2_grpc,
     shim_pb2_grpc,
 )
 
@@ -105,6 +106,11 @@ class Session:
         self._require_open()
         return shim_pb2_grpc.ManifestsStub(self._channels[0])
 
+    @property
+    def resizes(self) -> resizes_pb2_grpc.ResizesStub:
+        self._require_open()
+        return resizes_pb2_grpc.ResizesStub(self._channels[0])
+
     @cached_property
     def blobs(self) -> blobs_pb2_grpc.BlobsStub:
         """On a connection of its own, so that large values do not delay small messages."""
@@ -166,9 +172,10 @@ class Session:
         method: "grpc.UnaryUnaryMultiCallable[_Request, _Response]",
         request: _Request,
         repeatable: bool = True,
+        long: bool = False,
     ) -> _Response:
         return self.persist(
-            lambda: method(request, metadata=self.metadata, timeout=CALL_SECONDS), repeatable=repeatable
+            lambda: method(request, metadata=self.metadata, timeout=CALL_SECONDS), long, repeatable
         )
 
     def stream(

@@ -29,8 +29,11 @@ def every_method():
         for service in module.DESCRIPTOR.services_by_name.values()
         for method in service.methods
     ]
-    own = {f"slotyard.v1.{name}" for name in ("Jobs", "TaskManagers", "Queues", "Manifests", "Shim")}
+    own = {
+        f"slotyard.v1.{name}" for name in ("Jobs", "TaskManagers", "Queues", "Manifests", "Shim", "Resizes")
+    }
     assert own | {"si.v1.Scheduler"} <= {method.split("/")[1] for method in methods}
+    assert "/slotyard.v1.Jobs/ResizeJob" in methods
     return methods
 
 

@@ -1,0 +1,104 @@
+"""Builds a resize request, and follows allocations until they have their new size."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Final
+
+from slotyard import limits
+from slotyard.durations import parse_duration
+from slotyard.errors import InvalidRequest, Refused, WaitTimeout
+from slotyard.options import Duration, whole_number
+from slotyard.sizes import parse_cpus, parse_number, parse_size
+from slotyard.status import Allocation
+from slotyard.wire.checks import check_size
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import duration
+
+_REFUSALS_SHOWN: Final = 5
+
+
+@dataclass(frozen=True, slots=True)
+class Progress:
+    allocations: list[Allocation]
+    parallelism: int | None = None
+
+    @property
+    def changing(self) -> list[Allocation]:
+        return [each for each in self.allocations if each.wanted != each.granted and not each.refusal]
+
+    @property
+    def surplus(self) -> int:
+        return max(len(self.allocations) - self.parallelism, 0) if self.parallelism else 0
+
+    @property
+    def settled(self) -> bool:
+        return not self.changing and not self.surplus
+
+
+def resize_request(
+    cpus: float | str | None,
+    memory: int | str | None,
+    factor: float | str | None,
+    parallelism: int | None,
+    time_limit: Duration | None,
+) -> pb.ResizeJobRequest:
+    """With no job's id yet."""
+    if all(each is None for each in (cpus, memory, factor, parallelism, time_limit)):
+        raise InvalidRequest("a resize needs something to change: cpus, memory, factor, parallelism or time")
+    request = pb.ResizeJobRequest()
+    if cpus is not None:
+        request.size.cpus = parse_cpus(cpus, "cpus") / 1000
+    if memory is not None:
+        request.size.memory = parse_size(memory, "memory")
+    if factor is not None:
+        request.size.factor = parse_number(factor, "factor", "a number, such as 2 or 0.5")
+    check_size(request.size)
+    if parallelism is not None:
+        request.parallelism = whole_number(parallelism, "parallelism", 1, limits.AMOUNT)
+    if time_limit is not None:
+        if not (seconds := parse_duration(time_limit, "time")):
+            raise InvalidRequest("time must be above zero")
+        request.time_limit.CopyFrom(duration(seconds))
+    return request
+
+
+def pauses(timeout: float | None) -> Iterator[float]:
+    """The times between looks: short at first, since a resize with room takes milliseconds.
+
+    Looking, rather than the RPC's own `wait`, tells an admitted resize from a lost one when the JobManager
+    restarts, and a factor must not be sent twice.
+    """
+    deadline, pause = time.monotonic() + (float("inf") if timeout is None else timeout), 0.002
+    while (left := deadline - time.monotonic()) > 0:
+        yield min(pause, left)
+        pause = min(pause * 1.5, 0.5)
+
+
+def follow(progress: Progress, look: Callable[[], Progress], timeout: float | None) -> Progress:
+    """Returns when it has settled, or as it is at the timeout."""
+    for pause in pauses(timeout):
+        if progress.settled:
+            break
+        time.sleep(pause)
+        progress = look()
+    return progress
+
+
+def require_granted(job: int, progress: Progress, request: pb.ResizeJobRequest) -> list[Allocation]:
+    # A refusal stays on its allocation until the next change of size.
+    if request.HasField("size") and (refused := refusals(progress.allocations)):
+        raise Refused(refused)
+    if not progress.settled:
+        raise WaitTimeout(f"the resize of job {job} is not yet in force, and carries on; why() says why")
+    return progress.allocations
+
+
+def refusals(allocations: Sequence[Allocation]) -> str:
+    lines = [
+        f"{each.node} refused to resize allocation {each.id}: {each.refusal}"
+        for each in allocations
+        if each.refusal
+    ]
+    more = len(lines) - _REFUSALS_SHOWN
+    return "\n".join(lines[:_REFUSALS_SHOWN] + [f"and {more:,} more were refused"] * (more > 0))

@@ -1,0 +1,100 @@
+"""The verb that changes what a running job or application holds: resize."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Annotated, Final
+
+import typer
+
+from slotyard.client import Client, Job, resize_progress, send_resize, session_of
+from slotyard.errors import InvalidRequest, Refused
+from slotyard.resizing import Progress, follow, refusals, resize_request
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard_cli import wording
+from slotyard_cli.applications import Application, find
+from slotyard_cli.flags import AccessFile, Address, Debug, JobOrApplication, Json
+from slotyard_cli.terminal import complain, outage_notice, print_json_array, print_table, say
+
+_MOMENT_SECONDS: Final = 0.5
+"""Long enough for a node's answer, so that what is still unsettled after it is waiting for something."""
+
+
+def resize(
+    id: JobOrApplication,
+    cpus: Annotated[str | None, typer.Option("--cpus", metavar="N", help="CPUs for each task.")] = None,
+    memory: Annotated[
+        str | None, typer.Option("--memory", "--mem", metavar="SIZE", help="Memory for each task.")
+    ] = None,
+    factor: Annotated[
+        str | None, typer.Option(metavar="F", help="Multiply each task's CPUs and memory by this.")
+    ] = None,
+    parallelism: Annotated[
+        int | None, typer.Option(metavar="N", help="The most slots that an array or an Executor uses.")
+    ] = None,
+    time: Annotated[
+        str | None, typer.Option("--time", metavar="TIME", help="A new time limit, from each task's start.")
+    ] = None,
+    wait: Annotated[
+        bool, typer.Option("--wait", help="Return once it is in force, and fail if a node refuses.")
+    ] = False,
+    json: Json = False,
+    access: AccessFile = None,
+    address: Address = None,
+    debug: Debug = False,
+) -> None:
+    """Change what a job, an application or a pod holds, while its processes keep running.
+
+    Example: slotyard resize 17 --cpus 2 --memory 8Gi --wait
+    """
+    request = resize_request(cpus, memory, factor, parallelism, time)
+    with Client(access, address=address) as client:
+        session_of(client).on_outage = outage_notice(say)
+        first, look = _send(client, find(client, id), request)
+        progress = follow(first, look, _MOMENT_SECONDS)
+        _remark_on(progress, id)
+        if wait:
+            progress = follow(progress, look, None)
+    if json:
+        print_json_array(progress.allocations)
+    elif progress.allocations:
+        print_table(*wording.allocation_table(progress.allocations))
+    else:
+        say("it holds nothing now; the change applies to what it gets from here on")
+    if request.HasField("size") and (refused := refusals(progress.allocations)):
+        if wait:
+            raise Refused(refused)
+        complain("warning", refused)
+
+
+def _send(
+    client: Client, target: Job | Application, request: pb.ResizeJobRequest
+) -> tuple[Progress, Callable[[], Progress]]:
+    """How far it has got, and the way to look again."""
+    if isinstance(target, Application):
+        if job := target.status().job:
+            return _send(client, client.job(job), request)
+        if request.HasField("parallelism") or request.HasField("time_limit"):
+            raise InvalidRequest(
+                "--parallelism and --time are for jobs, and this is a shim's application\n"
+                "for more or fewer pods, change `replicas` and apply the manifest again"
+            )
+        return target.resize(request.size), target.resize_progress
+    return send_resize(target, request), partial(resize_progress, target, request)
+
+
+def _remark_on(progress: Progress, id: str) -> None:
+    growing = [
+        each
+        for each in progress.changing
+        if any(amount > each.granted.get(name, 0) for name, amount in each.wanted.items())
+    ]
+    if growing:
+        say(f"{_count(len(growing), 'allocation')} waiting for room to grow; see `slotyard why {id}`")
+    if others := len(progress.changing) - len(growing):
+        say(f"{_count(others, 'allocation')} waiting for a node to confirm")
+    if progress.surplus:
+        say(f"{_count(progress.surplus, 'slot')} surplus; each goes back when its task ends")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"1 {noun} is" if number == 1 else f"{number:,} {noun}s are"
