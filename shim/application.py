@@ -42,6 +42,8 @@ class Application:
         self._founder = founder.key
         self._emit = emit
         self._held: dict[str, Task] = {}
+        self._paused: set[str] = set()
+        """Pods that send no ask, since their size is being decided."""
         self._placeholders: dict[str, Task] = {}
         self._releasing: dict[str, tuple[str, Task | None]] = {}
         """By UUID, the allocations that the core is freeing, each with its key."""
@@ -76,6 +78,17 @@ class Application:
     def requeue(self, key: str) -> None:
         self.pods[key].requeue()
         self._held[key] = self.pods[key]
+
+    def pause(self, key: str) -> None:
+        self._paused.add(key)
+
+    def resume(self, key: str, ask: AskSpec | None) -> None:
+        """From now on the pod asks for `ask`, if there is one."""
+        self._paused.discard(key)
+        if ask and (task := self.pods.get(key)):
+            task.pod = replace(task.pod, ask=ask)
+        if ask and key in self.successors:
+            self.successors[key] = replace(self.successors[key], ask=ask)
 
     def allocated(self, allocation: Allocation, adopted: bool) -> None:
         task = self._task(allocation.key)
@@ -204,7 +217,8 @@ class Application:
     def _ask(self) -> None:
         # A pod waits for the one that it replaces, whose ports and files it may need.
         for key in [key for key in self._held if lineage(key) not in self._stopping]:
-            self._held.pop(key).ask(originator=key == self._founder)
+            if key not in self._paused:
+                self._held.pop(key).ask(originator=key == self._founder)
 
     def _fail(self, reason: str) -> None:
         for task in list(self.pods.values()):
@@ -220,6 +234,7 @@ class Application:
         key = task.pod.key
         del (self._placeholders if task.placeholder else self.pods)[key]
         self._held.pop(key, None)
+        self._paused.discard(key)
         self._over = not self.pods
         task.end()
         if task.allocation:

@@ -1,11 +1,12 @@
 """All that a shim knows, for one registration. Events go in, and `take` gives what to do about them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 from shim.application import Application
 from shim.messages import Abandon, Allocation, Instruction, Pod, Release, Termination
 from shim.states import TaskState
 from shim.task import Task, confirm
+from slotyard.manifests.model import AskSpec
 
 
 class Context:
@@ -49,6 +50,22 @@ class Context:
     def pod_bound(self, key: str) -> None:
         if (task := self._task(key)) and task.state is TaskState.ALLOCATED:
             task.move(TaskState.BOUND)
+
+    def pause_asks(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            if application := self.application(self._application_of.get(key, "")):
+                application.pause(key)
+
+    def resume_asks(self, keys: Iterable[str], ask: AskSpec | None) -> None:
+        """`ask` is what the core has resized these pods to, and so what they ask for next time."""
+        for key in keys:
+            if application := self.application(self._application_of.get(key, "")):
+                application.resume(key, ask)
+
+    def known_to_core(self, keys: Iterable[str]) -> list[str]:
+        """Those of the pods that have a waiting ask, or an allocation that they are to keep."""
+        states = (TaskState.SCHEDULING, TaskState.ALLOCATED, TaskState.BOUND)
+        return [key for key in keys if (task := self._task(key)) and task.state in states]
 
     # From the core.
 

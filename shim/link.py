@@ -31,6 +31,8 @@ log = structlog.get_logger()
 
 _PARTITION: Final = "default"
 _REGISTER_SECONDS: Final = 30
+_MARK: Final = "slotyard/flush"
+"""The key of an ask that has no application, and so is rejected. A pod's key has an "@"."""
 
 
 class Link:
@@ -41,6 +43,8 @@ class Link:
         self._rm_id = ""
         self._for_applications: deque[AddApplication | RemoveApplication] = deque()
         self._for_allocations: deque[Ask | WithdrawAsk | Release] = deque()
+        self._flushes: deque[asyncio.Event] = deque()
+        self._unsent_marks = 0
         self._due = asyncio.Event()
 
     async def register(self, rm_id: str) -> si.AllocationResponse:
@@ -68,6 +72,13 @@ class Link:
             self._for_allocations.append(instruction)
         self._due.set()
 
+    async def flush(self) -> None:
+        """Returns once the core has the asks so far. si.v1 answers only a wrong one, so that follows."""
+        self._flushes.append(done := asyncio.Event())
+        self._unsent_marks += 1
+        self._due.set()
+        await done.wait()
+
     def hear(self, response: si.AllocationResponse, replay: bool = False) -> None:
         context = self._context
         for new in response.new:
@@ -79,7 +90,9 @@ class Link:
             if ask.terminationType == si.TIMEOUT and (application := context.application(ask.applicationID)):
                 application.ask_timed_out(ask.allocationKey)
         for rejected in response.rejected:
-            if application := context.application(rejected.applicationID):
+            if rejected.allocationKey == _MARK and self._flushes:
+                self._flushes.popleft().set()
+            elif application := context.application(rejected.applicationID):
                 application.ask_rejected(rejected.allocationKey, rejected.reason)
 
     async def _hear_allocations(self) -> None:
@@ -110,6 +123,9 @@ class Link:
                     await self._allocations.write(self._allocation_request())
                 if self._for_applications:
                     await self._applications.write(self._application_request())
+            if self._unsent_marks:
+                marks, self._unsent_marks = [si.AllocationAsk(allocationKey=_MARK)] * self._unsent_marks, 0
+                await self._allocations.write(si.AllocationRequest(rmID=self._rm_id, asks=marks))
 
     def _application_request(self) -> si.ApplicationRequest:
         """The core handles a request's additions first, so one that follows a removal waits for the next."""

@@ -86,7 +86,7 @@ class _Shim:
         context = Context(due.set)
         async with channels.open_aio_channel(access) as channel:
             link = Link(channel, metadata, context)
-            backend: Backend = Standalone(channel, metadata, self._settings.cluster_id)
+            backend: Backend = Standalone(channel, metadata, self._settings.cluster_id, link.flush)
             try:
                 cluster_id = await backend.connect()
                 replay = await link.register(cluster_id)

@@ -36,6 +36,7 @@ class _Applied:
     replicas: int
     change: str
     rejection: str | None
+    refusal: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -65,6 +66,8 @@ def apply(
 ) -> None:
     """Run Kubernetes Pods and Deployments, or change them. No image is pulled: commands run on the nodes.
 
+    Pods whose CPU or memory requests alone have changed are resized while they run.
+
     Example: slotyard apply -f nginx.yaml
     """
     if not files:
@@ -77,19 +80,29 @@ def apply(
     manifests = [each for response in responses for each in response.manifests]
     if json:
         print_json_array(
-            _Applied(each.name, each.application, each.replicas, each.change, each.rejection or None)
+            _Applied(
+                each.name,
+                each.application,
+                each.replicas,
+                each.change,
+                each.rejection or None,
+                each.refusal or None,
+            )
             for each in manifests
         )
     for each in () if json else manifests:
         change = "rejected" if each.rejection else each.change
         count = f"{each.replicas} pod{'s' * (each.replicas != 1)}"
-        print(plain(f"{each.name} {change}: {count} in application {each.application}"), flush=True)
+        detail = "it stays as it was" if each.refusal else f"{count} in application {each.application}"
+        print(plain(f"{each.name} {change}: {detail}"), flush=True)
+    resizing = any(each.change == "resizing" for each in manifests)
     if not responses[-1].shim_connected:
-        complain("warning", _NO_SHIM.format("starts"))
+        complain("warning", _NO_SHIM.format("starts or is resized" if resizing else "starts"))
+    elif resizing:
+        complain("warning", "not every resize has been decided yet; `slotyard pods` tells of a refusal")
     elif not all(each.answered for each in manifests):
         complain("warning", "not every application has been accepted yet; follow them with `slotyard pods`")
-    if rejections := {each.application: each.rejection for each in manifests if each.rejection}:
-        causes = [f"application {name} was rejected: {cause}" for name, cause in rejections.items()]
+    if causes := _causes(manifests):
         raise Refused("\n".join([*causes, "correct the manifest or the queues, and apply it again"]))
 
 
@@ -133,19 +146,30 @@ def pods(
     Example: slotyard pods
     """
     with _connect(access, address) as session:
-        listed = [
-            _pod(manifest, status)
-            for manifest in session.stream(session.manifests.ListManifests, pb.ListManifestsRequest())
-            for status in manifest.pods
-        ]
+        manifests = list(session.stream(session.manifests.ListManifests, pb.ListManifestsRequest()))
         connected = session.call(session.manifests.GetShim, pb.GetShimRequest()).connected
+    listed = [_pod(manifest, status) for manifest in manifests for status in manifest.pods]
     if json:
         print_json_array(listed)
     else:
         print_table(["POD", "APPLICATION", "STATE", "NODE", "RESTARTS", "JOBS", "MESSAGE"], map(_row, listed))
+    sys.stdout.flush()
+    for each in (each for each in manifests if each.refusal):
+        complain("warning", _not_resized(each))
     if not connected:
-        sys.stdout.flush()
         complain("warning", "this list may be out of date: " + _NO_SHIM.format("starts or stops"))
+
+
+def _causes(manifests: list[pb.AppliedManifest]) -> list[str]:
+    rejections = {each.application: each.rejection for each in manifests if each.rejection}
+    return [
+        *(f"application {name} was rejected: {cause}" for name, cause in rejections.items()),
+        *(_not_resized(each) for each in manifests if each.refusal),
+    ]
+
+
+def _not_resized(manifest: pb.AppliedManifest | pb.Manifest) -> str:
+    return f"{manifest.name} was not resized: {manifest.refusal}"
 
 
 def _pod(manifest: pb.Manifest, status: pb.PodStatus) -> _Pod:

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from typing import Final
+from weakref import WeakValueDictionary
 
 from jobmanager.execution.graph import JobSummary
 from jobmanager.execution.plan import JobId
@@ -16,6 +17,7 @@ from slotyard.errors import NotFound, Refused
 from slotyard.manifests.encoding import decode, encode
 from slotyard.manifests.model import FINAL_PHASES, PODS, Phase, Workload
 from slotyard.manifests.names import ambiguous, full_name_of_pod, spellings
+from slotyard.resources import MEMORY, VCORE
 from slotyard.states import ENDED, JobState
 from slotyard.wire.v1 import shim_pb2 as pb
 
@@ -24,6 +26,9 @@ _POD: Final = "pod"
 _BYTES: Final = 64 * limits.MIB
 """Of all manifests, which reach a shim in one message."""
 _MESSAGE_CHARACTERS: Final = 1000
+_RESIZES: Final = 16
+"""Of one manifest, that wait for a shim."""
+RESIZING: Final = "resizing"
 
 
 @dataclass(slots=True)
@@ -31,6 +36,18 @@ class Manifest:
     workload: Workload
     stored: pb.StoredManifest
     pods: dict[str, pb.PodStatus]
+
+    @property
+    def most_pods(self) -> int:
+        return max([len(self.pods), *(each.replicas for each in self.stored.resizes)])
+
+
+@dataclass(slots=True, weakref_slot=True)
+class Change:
+    """What applying has done to a manifest. One that is RESIZING becomes another when the core decides."""
+
+    kind: str
+    refusal: str = ""
 
 
 @dataclass(eq=False, slots=True)
@@ -51,6 +68,8 @@ class ManifestStore:
         self._owners: dict[str, Manifest] = {}
         self._revisions = (f"{runtime.journal.epoch}.{number}" for number in count(1))
         self._news = asyncio.Event()
+        self._undecided: WeakValueDictionary[str, Change] = WeakValueDictionary()
+        """By the resize's id, for as long as a call waits for it."""
 
     async def recover(self) -> None:
         journal = self._runtime.journal
@@ -70,11 +89,11 @@ class ManifestStore:
         found = self.find_pod(key)
         return next((each for each in found[1].containers if each.job == job), None) if found else None
 
-    def apply(self, workloads: Sequence[Workload], user: str) -> list[str]:
+    def apply(self, workloads: Sequence[Workload], user: str) -> list[Change]:
         """All of them or none. Returns how each has changed."""
         encoded = {each.name: encode(each) for each in workloads}
         kept = [each for name, each in self.manifests.items() if name not in encoded]
-        pods = sum(len(each.pods) for each in kept) + sum(each.replicas for each in workloads)
+        pods = sum(each.most_pods for each in kept) + sum(map(self._most_pods, workloads))
         size = sum(each.stored.ByteSize() for each in kept) + sum(map(len, encoded.values()))
         for what, amount, most in (
             ("pods", pods, PODS),
@@ -86,7 +105,28 @@ class ManifestStore:
                     f"the cluster would have {amount:,} {what}, and the limit is {most:,}\n"
                     "delete some; pods that have ended count until they are deleted"
                 )
+        for each in workloads:
+            if (old := self._resizable(each)) and len(old.stored.resizes) >= _RESIZES:
+                raise Refused(
+                    f"{each.name} has {_RESIZES} resizes waiting for a shim, which is the limit\n"
+                    "start one with `slotyard shim`"
+                )
         return [self._apply(each, encoded[each.name], user) for each in workloads]
+
+    def settle_resize(self, name: str, resize_id: str, refusal: str) -> None:
+        """An answer that comes twice, or after the manifest was replaced or deleted, is ignored."""
+        old = self.manifests.get(name)
+        if old is None or not old.stored.resizes or (resize := old.stored.resizes[0]).id != resize_id:
+            return
+        workload, stored = old.workload, old.stored
+        if not refusal:
+            workload = workload.resized(resize.vcore, resize.memory, resize.replicas)
+            stored.workload, stored.user = encode(workload), resize.user
+        stored.refusal = refusal[:_MESSAGE_CHARACTERS]
+        del stored.resizes[0]
+        if change := self._undecided.get(resize_id):
+            change.kind, change.refusal = "refused" if refusal else "resized", stored.refusal
+        self._store(workload, stored)
 
     def delete(self, targets: Sequence[str]) -> list[str]:
         named: dict[str, list[str]] = {}
@@ -97,6 +137,7 @@ class ManifestStore:
             named |= self._by_short_name(short)
         names = list(dict.fromkeys(name for target in targets for name in named[target]))
         for name in names:
+            self._drop_resizes(self.manifests[name])
             self._forget_pods(list(self.manifests.pop(name).pods))
             self._write(Erased(_MANIFEST, name))
             self._announce(name)
@@ -191,19 +232,53 @@ class ManifestStore:
     def _save(self, status: pb.PodStatus) -> None:
         self._write(Stored(_POD, status.key, status.SerializeToString()))
 
-    def _apply(self, workload: Workload, data: bytes, user: str) -> str:
+    def _apply(self, workload: Workload, data: bytes, user: str) -> Change:
+        if old := self._resizable(workload):
+            return self._resize(old, workload, user)
         old = self.manifests.get(workload.name)
         if old is None or old.workload.template != workload.template or _was_turned_away(old):
             change, revision = "replaced" if old else "created", next(self._revisions)
         elif old.workload.replicas != workload.replicas:
             change, revision = "scaled", old.stored.revision
+        elif old.stored.refusal:
+            change, revision, user = "unchanged", old.stored.revision, old.stored.user
         else:
-            return "unchanged"
-        stored = pb.StoredManifest(workload=data, revision=revision, user=user)
+            return Change("unchanged")
+        if old:
+            self._drop_resizes(old)
+        self._store(workload, pb.StoredManifest(workload=data, revision=revision, user=user))
+        return Change(change)
+
+    def _resizable(self, workload: Workload) -> Manifest | None:
+        """The manifest that this one differs from in its size, or will differ from after earlier resizes."""
+        old, asked = self.manifests.get(workload.name), workload.template.ask.resources
+        if old is None or _was_turned_away(old) or not (old.stored.resizes or _has_live_pods(old)):
+            return None
+        alike = old.workload.resized(asked[VCORE], asked.get(MEMORY, 0), workload.replicas) == workload
+        return old if alike and (old.stored.resizes or old.workload.template != workload.template) else None
+
+    def _resize(self, old: Manifest, workload: Workload, user: str) -> Change:
+        asked, resizes = workload.template.ask.resources, old.stored.resizes
+        size = asked[VCORE], asked.get(MEMORY, 0), workload.replicas
+        if not resizes or (resizes[-1].vcore, resizes[-1].memory, resizes[-1].replicas) != size:
+            resizes.add(id=next(self._revisions), vcore=size[0], memory=size[1], replicas=size[2], user=user)
+            old.stored.refusal = ""
+            self._store(old.workload, old.stored)
+        return self._undecided.setdefault(resizes[-1].id, Change(RESIZING))
+
+    def _drop_resizes(self, manifest: Manifest) -> None:
+        for resize in manifest.stored.resizes:
+            if change := self._undecided.get(resize.id):
+                change.kind, change.refusal = "refused", "it was replaced or deleted in the meantime"
+
+    def _most_pods(self, workload: Workload) -> int:
+        old = self._resizable(workload)
+        return max(workload.replicas, old.most_pods if old else 0)
+
+    def _store(self, workload: Workload, stored: pb.StoredManifest) -> None:
         self._put(workload, stored)
         self._write(Stored(_MANIFEST, workload.name, stored.SerializeToString()))
         self._announce(workload.name)
-        return change
 
     def _put(self, workload: Workload, stored: pb.StoredManifest) -> None:
         old = self.manifests[workload.name].pods if workload.name in self.manifests else {}
@@ -241,6 +316,11 @@ def _outcome_of(job: JobSummary) -> pb.RunOutcome:
     # The lines after the first offer flags of `slotyard run`.
     cause = job.failures[0].message if job.failures else job.error
     return pb.RunOutcome(message=cause.partition("\n")[0][:_MESSAGE_CHARACTERS])
+
+
+def _has_live_pods(manifest: Manifest) -> bool:
+    """If not, new requests are for running it again, as after it ran out of memory."""
+    return any(pod.phase not in FINAL_PHASES for pod in manifest.pods.values())
 
 
 def _was_turned_away(manifest: Manifest) -> bool:

@@ -9,7 +9,7 @@ import structlog
 
 from jobmanager.core.objects import ApplicationId
 from jobmanager.rpc.contexts import Call, as_status
-from jobmanager.rpc.manifest_store import ManifestStore
+from jobmanager.rpc.manifest_store import RESIZING, Change, ManifestStore
 from jobmanager.rpc.pod_views import explain_waiting, state_of
 from jobmanager.runtime import Runtime
 from slotyard.manifests.model import FINAL_PHASES, Phase, Workload
@@ -45,17 +45,19 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
         for workload, change in zip(file.workloads, changes, strict=True):
             application = workload.template.application.id
             log.info(
-                "manifest_applied", name=workload.name, change=change, application=application, user=user
+                "manifest_applied", name=workload.name, change=change.kind, application=application, user=user
             )
         await self._runtime.durable()
         with suppress(TimeoutError):
             async with asyncio.timeout(_ANSWER_SECONDS):
-                await store.until(lambda: not store.watchers or all(map(self._is_answered, file.workloads)))
-        return pb.ApplyManifestsResponse(
+                await store.until(lambda: not store.watchers or self._is_decided(file.workloads, changes))
+        response = pb.ApplyManifestsResponse(
             manifests=map(self._outcome, file.workloads, changes),
             notes=[*file.notes, *self._queue_notes(file.workloads, changes)],
             shim_connected=bool(store.watchers),
         )
+        await self._runtime.durable()
+        return response
 
     async def DeleteManifests(
         self, request: pb.DeleteManifestsRequest, context: Call
@@ -76,6 +78,7 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
                 application=each.workload.template.application.id,
                 user=each.stored.user,
                 pods=each.pods.values(),
+                refusal=each.stored.refusal,
             )
             for name, each in self._store.manifests.items()
         ]
@@ -98,20 +101,24 @@ class ManifestsService(shim_pb2_grpc.ManifestsServicer):
     def _is_answered(self, workload: Workload) -> bool:
         return all(pod.phase != Phase.NEW for pod in self._pods(workload))
 
-    def _outcome(self, workload: Workload, change: str) -> pb.AppliedManifest:
+    def _is_decided(self, workloads: Sequence[Workload], changes: Sequence[Change]) -> bool:
+        return all(each.kind != RESIZING for each in changes) and all(map(self._is_answered, workloads))
+
+    def _outcome(self, workload: Workload, change: Change) -> pb.AppliedManifest:
         return pb.AppliedManifest(
             name=workload.name,
             application=workload.template.application.id,
             replicas=workload.replicas,
-            change=change,
+            change=change.kind,
+            refusal=change.refusal,
             answered=self._is_answered(workload),
             rejection=next((pod.message for pod in self._pods(workload) if pod.phase == Phase.REJECTED), ""),
         )
 
-    def _queue_notes(self, workloads: Sequence[Workload], changes: Sequence[str]) -> Iterator[str]:
+    def _queue_notes(self, workloads: Sequence[Workload], changes: Sequence[Change]) -> Iterator[str]:
         """Pods with no application id share one, and then it is easy to miss that the first decides."""
         replaced = {
-            each.name for each, change in zip(workloads, changes, strict=True) if change == "replaced"
+            each.name for each, change in zip(workloads, changes, strict=True) if change.kind == "replaced"
         }
         members = self._members(replaced)
         for workload in workloads:

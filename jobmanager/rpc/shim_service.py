@@ -1,5 +1,6 @@
 """The Shim service: passes manifests down to the standalone shim, and runs its containers as jobs."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 import grpc
@@ -13,7 +14,7 @@ from jobmanager.runtime import Runtime
 from slotyard.errors import InvalidRequest, NotFound
 from slotyard.manifests.model import FINAL_PHASES, Phase
 from slotyard.manifests.variables import expand
-from slotyard.resources import Resources
+from slotyard.resources import GPU_NAMES, GPUS, Resources
 from slotyard.wire.v1 import jobs_pb2, shim_pb2_grpc
 from slotyard.wire.v1 import shim_pb2 as pb
 from slotyard.wire.values import duration, resources_to_wire
@@ -91,6 +92,11 @@ class ShimService(shim_pb2_grpc.ShimServicer):
         await self._runtime.durable()
         return pb.ReportPodsResponse()
 
+    async def ReportResize(self, request: pb.ReportResizeRequest, context: Call) -> pb.ReportResizeResponse:
+        self._store.settle_resize(request.manifest, request.id, request.refusal)
+        await self._runtime.durable()
+        return pb.ReportResizeResponse()
+
     def _changes(self, watcher: Watcher) -> pb.ManifestChanges:
         names, watcher.changed, manifests = watcher.changed, {}, self._store.manifests
         watcher.due.clear()
@@ -112,7 +118,7 @@ def _job(manifest: Manifest, pod: str, name: str, node: str) -> tuple[JobPlan, b
     argv, env = expand(found[0], fields)
     vertex = jobs_pb2.Vertex(
         command=jobs_pb2.Command(argv=found[0].argv),
-        resources=resources_to_wire(Resources(template.ask.resources)),
+        resources=resources_to_wire(_on_taskmanagers(template.ask.resources)),
         ending=jobs_pb2.Ending(grace=duration(template.grace)),
         surroundings=jobs_pb2.Surroundings(directory=found[0].directory, env=env),
     )
@@ -121,3 +127,8 @@ def _job(manifest: Manifest, pod: str, name: str, node: str) -> tuple[JobPlan, b
     label = plan_new(spec, manifest.stored.user).label
     spec.vertices[0].command.argv[:] = argv
     return replace(plan_new(spec, manifest.stored.user), label=label), spec.SerializeToString()
+
+
+def _on_taskmanagers(asked: Mapping[str, int]) -> Resources:
+    others = {name: amount for name, amount in asked.items() if name not in GPU_NAMES}
+    return Resources({**others, GPUS: 1000 * sum(asked.get(name, 0) for name in GPU_NAMES)})

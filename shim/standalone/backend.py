@@ -1,6 +1,7 @@
 """Turns the JobManager's manifests into pods, runs them in their allocations, and reports their phases."""
 
 import asyncio
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 from typing import Final
@@ -11,6 +12,7 @@ from shim.context import Context
 from shim.messages import Abandon, Admit, Allocation, Bind, Evict, Pod, ToBackend
 from shim.standalone.jobs import Jobs
 from shim.standalone.pod_run import PodRun, Run
+from shim.standalone.resizer import Flush, Resizer
 from slotyard.daemon import first_to_end
 from slotyard.errors import InvalidRequest
 from slotyard.manifests.encoding import decode
@@ -29,6 +31,8 @@ class _Live:
     template: Template
     has_started: bool = False
     """In an earlier allocation, or before a restart."""
+    answered: bool = False
+    """The core has accepted its application, or holds an allocation for it."""
     run: PodRun | None = None
     task: asyncio.Task[None] | None = None
 
@@ -36,11 +40,14 @@ class _Live:
 class Standalone:
     _context: Context
 
-    def __init__(self, channel: grpc.aio.Channel, metadata: Metadata, cluster_id: str | None) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, metadata: Metadata, cluster_id: str | None, flush: Flush
+    ) -> None:
         self._stub: shim_pb2_grpc.ShimAsyncStub = shim_pb2_grpc.ShimStub(channel)  # type: ignore[assignment]
         self._metadata = metadata
         self._cluster_id = cluster_id
         self._jobs = Jobs(channel, metadata)
+        self._resizer = Resizer(channel, metadata, flush)
         self._keys: dict[str, dict[str, str]] = {}
         """Each manifest's pods, ended or not."""
         self._live: dict[str, _Live] = {}
@@ -73,7 +80,8 @@ class Standalone:
 
     async def run(self) -> None:
         try:
-            await first_to_end(self._watch(), self._report(), self._until_failure())
+            resizing = self._resizer.run(self._context, self._are_answered)
+            await first_to_end(self._watch(), self._report(), resizing, self._until_failure())
         finally:
             for task in self._tasks:
                 task.cancel()
@@ -83,6 +91,8 @@ class Standalone:
         key = instruction.allocation.key if isinstance(instruction, Bind) else instruction.key
         if (pod := self._live.get(key)) is None:
             return
+        pod.answered = True
+        self._resizer.wake()
         match instruction:
             case Admit():
                 self._wait_or_fail(key, pod, "")
@@ -118,6 +128,13 @@ class Standalone:
                 if key not in known[workload.name] and key not in ended:
                     self._live[key] = _Live(template, key in started)
                     self._context.add_pod(Pod(key, name, template.application, template.ask, key in admitted))
+        for name in changes.deleted:
+            self._resizer.forget(name)
+        for (workload, _), stored in zip(applied, changes.applied, strict=True):
+            self._resizer.take_in(workload, stored)
+
+    def _are_answered(self, keys: Iterable[str]) -> bool:
+        return all(self._live[key].answered for key in keys if key in self._live)
 
     def _start(self, pod: _Live, allocation: Allocation) -> None:
         key, earlier = allocation.key, self._earlier_runs.pop(allocation.uuid, {})

@@ -1,5 +1,6 @@
 """Reads YuniKorn's labels and annotations: a pod's application, queue, user and gang."""
 
+import re
 from typing import Final
 
 from slotyard import limits
@@ -7,6 +8,7 @@ from slotyard.manifests.constraints import read_constraints
 from slotyard.manifests.fields import Fields
 from slotyard.manifests.model import ApplicationSpec, TaskGroup
 from slotyard.manifests.requests import read_amounts, to_ask
+from slotyard.sizes import NUMBER
 from slotyard.wire.checks import check_name
 from slotyard.yaml_nodes import Pairs, Scalar, suggest
 
@@ -18,7 +20,9 @@ _APP_ID, _QUEUE, _USER_INFO, _USERNAME = (
     PREFIX + each for each in ("app-id", "queue", "user.info", "username")
 )
 _TASK_GROUPS, _PARAMETERS = PREFIX + "task-groups", PREFIX + "schedulingPolicyParameters"
-LABELS: Final = (_APP_ID, _QUEUE, _USERNAME, "applicationId", "queue", "spark-app-selector")
+_MULTIPLIER: Final = "application.resource.multiplier"
+_MULTIPLIERS: Final = (PREFIX + _MULTIPLIER, "slotyard/" + _MULTIPLIER, _MULTIPLIER)
+LABELS: Final = (_APP_ID, _QUEUE, _USERNAME, "applicationId", "queue", "spark-app-selector", *_MULTIPLIERS)
 ANNOTATIONS: Final = (
     _APP_ID,
     _QUEUE,
@@ -27,6 +31,7 @@ ANNOTATIONS: Final = (
     _PARAMETERS,
     TASK_GROUP_NAME,
     ALLOW_PREEMPTION,
+    *_MULTIPLIERS,
 )
 _GROUP_KEYS: Final = (
     *("name", "minMember", "minResource", "nodeSelector", "tolerations", "affinity"),
@@ -52,7 +57,7 @@ def read_application(labels: Fields, annotations: Fields, namespace: str) -> App
         queue=_first((labels, _QUEUE), (annotations, _QUEUE), (labels, "queue")),
         user=_first((info, "user"), (labels, _USERNAME)) or "nobody",
         groups=groups,
-        tags={"namespace": namespace},
+        tags={"namespace": namespace, **_multiplier_tag(labels, annotations)},
         task_groups=_task_groups(annotations),
         hard=parameters.choice("gangSchedulingStyle", ["Soft", "Hard"]) == "Hard",
         placeholder_timeout=parameters.integer("placeholderTimeoutInSeconds", 0, 0, limits.DURATION_SECONDS),
@@ -65,6 +70,17 @@ def _first(*places: tuple[Fields, str]) -> str:
             fields.findings.check(fields.line(key), check_name, key, text)
             return text
     return ""
+
+
+def _multiplier_tag(labels: Fields, annotations: Fields) -> dict[str, str]:
+    for fields, key in ((fields, key) for key in _MULTIPLIERS for fields in (labels, annotations)):
+        if text := fields.text(key).strip():
+            if not (re.fullmatch(NUMBER, text) and 1 <= float(text) <= limits.MULTIPLIER):
+                fields.error(
+                    key, f'{key} is "{text[:80]}", and must be a number from 1 to {limits.MULTIPLIER}'
+                )
+            return {_MULTIPLIER: text}
+    return {}
 
 
 def _note_slips(fields: Fields, known: tuple[str, ...], what: str) -> None:

@@ -1,8 +1,10 @@
 """What a Pod or a Deployment comes to once it is read."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Final
+
+from slotyard.resources import MEMORY, VCORE
 
 PODS: Final = 10_000
 """In all of a cluster's manifests."""
@@ -97,6 +99,11 @@ class Workload:
     @property
     def name(self) -> str:
         return f"{self.namespace}/{self.kind.lower()}/{self.own_name}"
+
+    def resized(self, vcore: int, memory: int, replicas: int) -> "Workload":
+        amounts = self.template.ask.resources | {VCORE: vcore, MEMORY: memory}
+        ask = replace(self.template.ask, resources={name: each for name, each in amounts.items() if each})
+        return replace(self, replicas=replicas, template=replace(self.template, ask=ask))
 
     def pods(self, revision: str) -> dict[str, str]:
         """Its pods' names by their keys, which any process can work out again after a restart."""

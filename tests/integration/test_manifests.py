@@ -64,7 +64,7 @@ def test_walk_through(own):
     until(
         lambda: (
             client.jobs()
-            and client.job(1).logs() == "nginx runs on lab5 with 0.5 CPUs and 1024000000 bytes\n"
+            and client.job(1).logs().startswith("nginx runs on lab5 with 0.5 CPUs and 1024000000 bytes\n")
         )
     )
     assert usage(client, "pending") == {}

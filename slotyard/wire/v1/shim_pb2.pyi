@@ -74,16 +74,21 @@ class AppliedManifest(google.protobuf.message.Message):
     CHANGE_FIELD_NUMBER: builtins.int
     ANSWERED_FIELD_NUMBER: builtins.int
     REJECTION_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """As in Manifest."""
     application: builtins.str
     replicas: builtins.int
     change: builtins.str
-    """"created", "unchanged", "scaled" or "replaced"."""
+    """"created", "unchanged", "scaled" or "replaced". If only the CPU or memory requests differ, with or
+    without the replicas: "resized", "refused", or "resizing" while the core has not decided.
+    """
     answered: builtins.bool
     """False while the core has not answered for its application."""
     rejection: builtins.str
     """Why its application was rejected, or empty."""
+    refusal: builtins.str
+    """With "refused": why. The manifest and its pods are as they were."""
     def __init__(
         self,
         *,
@@ -93,8 +98,9 @@ class AppliedManifest(google.protobuf.message.Message):
         change: builtins.str = ...,
         answered: builtins.bool = ...,
         rejection: builtins.str = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["answered", b"answered", "application", b"application", "change", b"change", "name", b"name", "rejection", b"rejection", "replicas", b"replicas"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["answered", b"answered", "application", b"application", "change", b"change", "name", b"name", "refusal", b"refusal", "rejection", b"rejection", "replicas", b"replicas"]) -> None: ...
 
 global___AppliedManifest = AppliedManifest
 
@@ -159,11 +165,14 @@ class Manifest(google.protobuf.message.Message):
     APPLICATION_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
     PODS_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     name: builtins.str
     """NAMESPACE/KIND/NAME, as in "default/deployment/web"."""
     application: builtins.str
     user: builtins.str
     """Who applied it."""
+    refusal: builtins.str
+    """Why the core refused the requests that were applied last, or empty."""
     @property
     def pods(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___PodStatus]: ...
     def __init__(
@@ -173,8 +182,9 @@ class Manifest(google.protobuf.message.Message):
         application: builtins.str = ...,
         user: builtins.str = ...,
         pods: collections.abc.Iterable[global___PodStatus] | None = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["application", b"application", "name", b"name", "pods", b"pods", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["application", b"application", "name", b"name", "pods", b"pods", "refusal", b"refusal", "user", b"user"]) -> None: ...
 
 global___Manifest = Manifest
 
@@ -348,21 +358,94 @@ class StoredManifest(google.protobuf.message.Message):
     WORKLOAD_FIELD_NUMBER: builtins.int
     REVISION_FIELD_NUMBER: builtins.int
     USER_FIELD_NUMBER: builtins.int
+    RESIZES_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
     workload: builtins.bytes
     """What slotyard.manifests.encoding writes."""
     revision: builtins.str
     """Changes whenever the pods must be replaced, and is never used twice."""
     user: builtins.str
+    refusal: builtins.str
+    """As in Manifest."""
+    @property
+    def resizes(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___ManifestResize]:
+        """Those that the core has yet to decide, oldest first. `workload` holds none of them."""
+
     def __init__(
         self,
         *,
         workload: builtins.bytes = ...,
         revision: builtins.str = ...,
         user: builtins.str = ...,
+        resizes: collections.abc.Iterable[global___ManifestResize] | None = ...,
+        refusal: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["revision", b"revision", "user", b"user", "workload", b"workload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["refusal", b"refusal", "resizes", b"resizes", "revision", b"revision", "user", b"user", "workload", b"workload"]) -> None: ...
 
 global___StoredManifest = StoredManifest
+
+@typing.final
+class ManifestResize(google.protobuf.message.Message):
+    """What a manifest is to become, if the core agrees."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    VCORE_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    REPLICAS_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """Never used twice."""
+    vcore: builtins.int
+    """Each pod's request, in thousandths of a CPU and bytes."""
+    memory: builtins.int
+    replicas: builtins.int
+    user: builtins.str
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        vcore: builtins.int = ...,
+        memory: builtins.int = ...,
+        replicas: builtins.int = ...,
+        user: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "memory", b"memory", "replicas", b"replicas", "user", b"user", "vcore", b"vcore"]) -> None: ...
+
+global___ManifestResize = ManifestResize
+
+@typing.final
+class ReportResizeRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    MANIFEST_FIELD_NUMBER: builtins.int
+    ID_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    manifest: builtins.str
+    """Its name."""
+    id: builtins.str
+    refusal: builtins.str
+    def __init__(
+        self,
+        *,
+        manifest: builtins.str = ...,
+        id: builtins.str = ...,
+        refusal: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["id", b"id", "manifest", b"manifest", "refusal", b"refusal"]) -> None: ...
+
+global___ReportResizeRequest = ReportResizeRequest
+
+@typing.final
+class ReportResizeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+global___ReportResizeResponse = ReportResizeResponse
 
 @typing.final
 class BindRequest(google.protobuf.message.Message):

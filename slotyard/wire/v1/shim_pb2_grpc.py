@@ -63,7 +63,8 @@ class ManifestsServicer(object):
 
     def ApplyManifests(self, request, context):
         """Creates or changes what a file describes. It is in the journal before the call returns. While a
-        shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected.
+        shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected,
+        and for the core to decide on resizes.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -269,6 +270,11 @@ class ShimStub(object):
                 request_serializer=slotyard_dot_v1_dot_shim__pb2.ReportPodsRequest.SerializeToString,
                 response_deserializer=slotyard_dot_v1_dot_shim__pb2.ReportPodsResponse.FromString,
                 _registered_method=True)
+        self.ReportResize = channel.unary_unary(
+                '/slotyard.v1.Shim/ReportResize',
+                request_serializer=slotyard_dot_v1_dot_shim__pb2.ReportResizeRequest.SerializeToString,
+                response_deserializer=slotyard_dot_v1_dot_shim__pb2.ReportResizeResponse.FromString,
+                _registered_method=True)
 
 
 class ShimServicer(object):
@@ -312,6 +318,13 @@ class ShimServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ReportResize(self, request, context):
+        """Gives the core's answer to a manifest's first resize. Unless it is a refusal, the manifest changes.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_ShimServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -339,6 +352,11 @@ def add_ShimServicer_to_server(servicer, server):
                     servicer.ReportPods,
                     request_deserializer=slotyard_dot_v1_dot_shim__pb2.ReportPodsRequest.FromString,
                     response_serializer=slotyard_dot_v1_dot_shim__pb2.ReportPodsResponse.SerializeToString,
+            ),
+            'ReportResize': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReportResize,
+                    request_deserializer=slotyard_dot_v1_dot_shim__pb2.ReportResizeRequest.FromString,
+                    response_serializer=slotyard_dot_v1_dot_shim__pb2.ReportResizeResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -477,6 +495,33 @@ class Shim(object):
             '/slotyard.v1.Shim/ReportPods',
             slotyard_dot_v1_dot_shim__pb2.ReportPodsRequest.SerializeToString,
             slotyard_dot_v1_dot_shim__pb2.ReportPodsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReportResize(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotyard.v1.Shim/ReportResize',
+            slotyard_dot_v1_dot_shim__pb2.ReportResizeRequest.SerializeToString,
+            slotyard_dot_v1_dot_shim__pb2.ReportResizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

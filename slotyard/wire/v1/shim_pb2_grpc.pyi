@@ -28,7 +28,8 @@ class ManifestsStub:
         slotyard.wire.v1.shim_pb2.ApplyManifestsResponse,
     ]
     """Creates or changes what a file describes. It is in the journal before the call returns. While a
-    shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected.
+    shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected,
+    and for the core to decide on resizes.
     """
 
     DeleteManifests: grpc.UnaryUnaryMultiCallable[
@@ -57,7 +58,8 @@ class ManifestsAsyncStub:
         slotyard.wire.v1.shim_pb2.ApplyManifestsResponse,
     ]
     """Creates or changes what a file describes. It is in the journal before the call returns. While a
-    shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected.
+    shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected,
+    and for the core to decide on resizes.
     """
 
     DeleteManifests: grpc.aio.UnaryUnaryMultiCallable[
@@ -88,7 +90,8 @@ class ManifestsServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.shim_pb2.ApplyManifestsResponse, collections.abc.Awaitable[slotyard.wire.v1.shim_pb2.ApplyManifestsResponse]]:
         """Creates or changes what a file describes. It is in the journal before the call returns. While a
-        shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected.
+        shim is connected, the call also waits up to 20 s for the applications to be accepted or rejected,
+        and for the core to decide on resizes.
         """
 
     @abc.abstractmethod
@@ -155,6 +158,12 @@ class ShimStub:
     ]
     """Records pods' phases. A final one is in the journal before the call returns, and never changes."""
 
+    ReportResize: grpc.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.shim_pb2.ReportResizeRequest,
+        slotyard.wire.v1.shim_pb2.ReportResizeResponse,
+    ]
+    """Gives the core's answer to a manifest's first resize. Unless it is a refusal, the manifest changes."""
+
 class ShimAsyncStub:
     """What the standalone shim needs and si.v1 cannot say. It is internal, and may change with any release."""
 
@@ -191,6 +200,12 @@ class ShimAsyncStub:
         slotyard.wire.v1.shim_pb2.ReportPodsResponse,
     ]
     """Records pods' phases. A final one is in the journal before the call returns, and never changes."""
+
+    ReportResize: grpc.aio.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.shim_pb2.ReportResizeRequest,
+        slotyard.wire.v1.shim_pb2.ReportResizeResponse,
+    ]
+    """Gives the core's answer to a manifest's first resize. Unless it is a refusal, the manifest changes."""
 
 class ShimServicer(metaclass=abc.ABCMeta):
     """What the standalone shim needs and si.v1 cannot say. It is internal, and may change with any release."""
@@ -238,5 +253,13 @@ class ShimServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.shim_pb2.ReportPodsResponse, collections.abc.Awaitable[slotyard.wire.v1.shim_pb2.ReportPodsResponse]]:
         """Records pods' phases. A final one is in the journal before the call returns, and never changes."""
+
+    @abc.abstractmethod
+    def ReportResize(
+        self,
+        request: slotyard.wire.v1.shim_pb2.ReportResizeRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotyard.wire.v1.shim_pb2.ReportResizeResponse, collections.abc.Awaitable[slotyard.wire.v1.shim_pb2.ReportResizeResponse]]:
+        """Gives the core's answer to a manifest's first resize. Unless it is a refusal, the manifest changes."""
 
 def add_ShimServicer_to_server(servicer: ShimServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...

@@ -118,6 +118,42 @@ def test_request_is_the_peak_of_init_containers_sidecars_and_containers_plus_ove
     assert template(manifest).ask.resources == {"vcore": 4100, "memory": 2 << 30, "example.com/key": 1}
 
 
+@pytest.mark.parametrize("place", ["labels", "annotations"])
+@pytest.mark.parametrize("prefix", ["", "slotyard/", PREFIX])
+def test_the_multiplier_becomes_an_application_tag(place, prefix):
+    name = "application.resource.multiplier"
+
+    file = read_manifests(as_text(pod("p", container("true"), **{place: {prefix + name: "1.5"}})), "m.yaml")
+
+    assert (file.workloads[0].template.application.tags[name], file.notes) == ("1.5", [])
+    for bad in ("0.5", "1001", "nan", "2x"):
+        assert "a number from 1 to 1000" in errors(as_text(pod("p", **{place: {prefix + name: bad}})))[0]
+
+
+@pytest.mark.parametrize("places", [["requests"], ["limits"], ["requests", "limits"]])
+def test_gpus_are_asked_for_by_a_request_or_a_limit(places):
+    main = container("true", resources={place: {"nvidia.com/gpu": 2} for place in places})
+
+    file = read_manifests(as_text(pod("p", main)), "m.yaml")
+
+    assert (file.workloads[0].template.ask.resources, file.notes) == ({"vcore": 10, "nvidia.com/gpu": 2}, [])
+
+
+@pytest.mark.parametrize(
+    ("resources", "words"),
+    [
+        ({"limits": {"nvidia.com/gpu": "500m"}}, "not a whole number"),
+        ({"requests": {"gpu": 1}, "limits": {"gpu": 2}}, "make them equal"),
+        ({"requests": {"gpu": 1, "nvidia.com/gpu": 1}}, "ask under one name"),
+        ({"requests": {"gpus": 1}}, 'did you mean "nvidia.com/gpu"'),
+    ],
+)
+def test_mistakes_about_gpus(resources, words):
+    (error,) = errors(as_text(pod("p", container(resources=resources))))
+
+    assert words in error
+
+
 def test_limits_do_not_count_and_what_has_no_effect_is_said():
     lone = container(resources={"limits": {"memory": "1Gi"}}, ports=[{"containerPort": 80}])
     manifest = deployment("d", 1, lone, volumes=[{"name": "v"}], labels={"applicationID": "x"})
@@ -224,9 +260,9 @@ def test_every_mistake_is_listed_with_its_line():
 
     assert errors(text.replace("[sh, -c]", "sh -c")) == [
         'm.yaml:11: unknown key "shedulerName" in spec (did you mean "schedulerName"?)',
-        'm.yaml:16: command must be a list: write [a, b], or start each item with "- "',
-        'm.yaml:25: unknown resource "cpus" (did you mean "cpu"?)',
-        "m.yaml:26: memory: '1GB' is not a quantity such as 2, 0.5, 500m, 1024M or 1.5Gi",
+        'm.yaml:17: command must be a list: write [a, b], or start each item with "- "',
+        'm.yaml:33: unknown resource "cpus" (did you mean "cpu"?)',
+        "m.yaml:34: memory: '1GB' is not a quantity such as 2, 0.5, 500m, 1024M or 1.5Gi",
     ]
 
 
