@@ -88,6 +88,7 @@ def _application(client: Client, id: str, keys: Sequence[str] = ()) -> Applicati
 def _owner(client: Client, id: str, found: list[Match]) -> Job | Application:
     if len({match.application for match in found}) > 1:
         raise ambiguous(id, [match.name for match in found])
-    keys = [pod.key for match in found for pod in match.pods]
+    # No keys would mean every pod of the application, so a Deployment with none stands for itself.
+    keys = [pod.key for match in found for pod in match.pods] or [found[0].name]
     # An application that has ended is forgotten at a restart, and its jobs are not.
     return _application(client, found[0].application, keys) or client.job(latest_job(id, found))

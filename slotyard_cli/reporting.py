@@ -68,7 +68,7 @@ def tasks(
             print_json_array(found)
             return
         print_table(
-            ["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "CPU", "PEAK", "EXIT", "ENTRY", "CAUSE"],
+            ["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "EXIT", "CPU", "PEAK", "ENTRY", "CAUSE"],
             _task_rows(found),
         )
     if is_executor:
@@ -210,9 +210,9 @@ def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
             str(task.attempt),
             task.node or "",
             took,
+            exit_code,
             "" if task.cpu_seconds is None else format_duration(task.cpu_seconds),
             "" if task.peak_memory is None else format_size(task.peak_memory),
-            exit_code,
             task.entry or "",
             cause,
         ]

@@ -36,17 +36,26 @@ def test_json_of_a_running_job_its_tasks_and_its_node(shared):
     assert status.items() >= (expected | {"state": "RUNNING", "error": None}).items()
     assert [datetime.fromisoformat(at).tzinfo for at in status["timestamps"].values()] == [UTC, UTC]
     (allocation,) = status["allocations"]
-    assert allocation == {"id": allocation["id"], "node": "node1", "requested": asked, "granted": asked}
-    blank = dict.fromkeys(["node", "exit_code", "reason", "started", "ended", "peak_memory"])
+    assert allocation == {
+        "id": allocation["id"],
+        "node": "node1",
+        "refusal": None,
+        "devices": [],
+    } | dict.fromkeys(["requested", "granted", "wanted"], asked)
+    blank = dict.fromkeys(["node", "exit_code", "reason", "started", "ended", "peak_memory", "cpu_seconds"])
     assert waiting.items() >= (blank | {"vertex": "main", "index": 4, "attempt": 0}).items()
     assert (running["index"], running["state"], running["node"]) == (3, "RUNNING", "node1")
     assert datetime.fromisoformat(running["started"]).tzinfo == UTC
-    expected = {"name": "node1", "state": "ALIVE", "slots": 2, "free_slots": 1, "enforcement": "none"}
+    expected = {"name": "node1", "state": "ALIVE", "slots": 2, "free_slots": 1}
+    assert node1["enforcement"] in ("cgroup-v2", "cgroup-v1", "watchdog")
     assert node1.items() >= (expected | {"allocated": asked}).items()
     assert node2["capacity"] == {"cpus": 2, "memory": 4 * 2**30, "gpus": 0}
     assert node2["allocated"] == {"cpus": 0, "memory": 0, "gpus": 0}
     assert node2["hardware"]["cpu_cores"] >= 1
-    assert " ".join(rows(shared.cli("nodes"))[1]) == "node1 alive 0.5/2 953.7Mi/4Gi licence=1/1 disk=ssd none"
+    assert (
+        " ".join(rows(shared.cli("nodes"))[1])
+        == f"node1 alive 0.5/2 953.7Mi/4Gi licence=1/1 disk=ssd {node1['enforcement']}"
+    )
 
 
 def test_failures_are_grouped_by_cause_with_the_end_of_standard_error(shared):
