@@ -1,5 +1,6 @@
 #!/bin/sh
-# Follows one pod from its manifest to a running process, on a cluster of its own that is removed afterwards.
+# Follows one pod from its manifest to a running process, and then resizes it while it runs.
+# It has a cluster of its own, which is removed afterwards.
 set -eu
 here=$(cd "$(dirname "$0")" && pwd)
 unset SLOTYARD_ACCESS SLOTYARD_ADDRESS
@@ -53,3 +54,17 @@ for daemon in shim jobmanager; do
     printf '\nThe log of the %s:\n' "$daemon"
     grep -E 'nginx|root\.yunikorn' "$SLOTYARD_HOME/$daemon.log"
 done
+
+# With a multiplier of 2, the same request gets 1 CPU and 2048000000 bytes.
+show config apply "$here/queues_doubled.yaml"
+show apply -f "$here/nginx.yaml"
+await "holds.*2048000000" logs nginx
+
+# Up by a command, and down by applying smaller requests. Each new request is doubled too.
+show resize nginx_2019_01_22_00001 --cpus 1 --memory 2G --wait
+await "holds.*4000000000" logs nginx
+sed 's/500m/250m/; s/1024M/256M/' "$here/nginx.yaml" >"$SLOTYARD_HOME/smaller.yaml"
+show apply -f "$SLOTYARD_HOME/smaller.yaml"
+await "holds.*512000000" logs nginx
+show status nginx_2019_01_22_00001
+show logs nginx

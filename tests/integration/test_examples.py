@@ -61,6 +61,8 @@ def test_nginx_walk_through(tmp_path):
     of_jobmanager = output.partition("The log of the jobmanager:")[2]
     for step in ("[mycluster]default", "root.yunikorn", "Accepted", "Starting", "lab5", "pending"):
         assert step in of_jobmanager
+    pids, sizes = zip(*re.findall(r'pid (\d+) holds .*"memory": ?(\d+)', of_jobmanager), strict=True)
+    assert (len(set(pids)), sizes) == (1, ("2048000000", "4000000000", "512000000"))
     assert list(tmp_path.iterdir()) == []
 
 

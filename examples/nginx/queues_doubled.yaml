@@ -1,0 +1,14 @@
+# As queues.yaml, but each application gets twice the CPUs and memory that it asks for.
+partitions:
+  - name: default
+    placementrules:
+      - name: tag
+        value: namespace
+        create: true
+    queues:
+      - name: root
+        submitacl: "*"
+        properties:
+          application.resource.multiplier: 2
+        queues:
+          - name: default  # For jobs, which have no namespace.
