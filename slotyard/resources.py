@@ -11,6 +11,12 @@ VCORE: Final = "vcore"
 """Thousandths of a CPU."""
 MEMORY: Final = "memory"
 """Bytes."""
+GPUS: Final = "gpus"
+"""Thousandths of a GPU."""
+GPU_NAMES: Final = ("nvidia.com/gpu", "gpu")
+"""What quotas and manifests call whole GPUs."""
+GPU_TYPE: Final = "gpus:"
+"""Inside the core, this and a type name the part of GPUS that is on devices of that type."""
 
 
 class Resources(dict[str, int]):
@@ -46,7 +52,9 @@ class Resources(dict[str, int]):
         return f"Resources({dict(self)})"
 
     def __str__(self) -> str:
-        return ", ".join(describe(name, amount) for name, amount in self.items()) or "nothing"
+        typed = any(name.startswith(GPU_TYPE) for name in self)
+        parts = (describe(name, amount) for name, amount in self.items() if not (typed and name == GPUS))
+        return ", ".join(parts) or "nothing"
 
     def __add__(self, other: Resources) -> Resources:
         return Resources({name: self[name] + other[name] for name in self | other})
@@ -56,6 +64,10 @@ class Resources(dict[str, int]):
 
     def __mul__(self, factor: int) -> Resources:
         return Resources({name: amount * factor for name, amount in self.items()})
+
+    def larger(self, other: Resources) -> Resources:
+        """For each resource, the larger amount."""
+        return Resources({name: max(self[name], other[name]) for name in self | other})
 
     def fits_in(self, room: Resources) -> bool:
         return all(amount <= room[name] for name, amount in self.items())
@@ -67,15 +79,24 @@ def describe(name: str, amount: int) -> str:
         return "1 CPU" if amount == 1000 else f"{amount / 1000:.10g} CPUs"
     if name == MEMORY:
         return f"{format_size(amount)} of memory"
+    if name == GPUS or name.startswith(GPU_TYPE):
+        kind = name.partition(":")[2]
+        return f"{amount / 1000:.10g} {kind + ' ' if kind else ''}GPU{'s' * (amount != 1000)}"
     return f"{amount} {name}"
+
+
+def named_in(amounts: Mapping[str, int]) -> dict[str, int]:
+    """The resources that have no field of their own."""
+    return {
+        name: amount
+        for name, amount in amounts.items()
+        if name not in (VCORE, MEMORY, GPUS) and not name.startswith(GPU_TYPE)
+    }
 
 
 def as_json(resources: Resources) -> dict[str, float]:
     """The resources object that users see."""
-    whole, thousandths = divmod(resources[VCORE], 1000)
-    named = {name: amount for name, amount in resources.items() if name not in (VCORE, MEMORY)}
-    return {
-        "cpus": resources[VCORE] / 1000 if thousandths else whole,
-        "memory": resources[MEMORY],
-        "gpus": 0,
-    } | named
+    cpus, gpus = (
+        amount / 1000 if amount % 1000 else amount // 1000 for amount in (resources[VCORE], resources[GPUS])
+    )
+    return {"cpus": cpus, "memory": resources[MEMORY], "gpus": gpus, **named_in(resources)}

@@ -36,6 +36,7 @@ class Reason(StrEnum):
 
     EXIT_CODE = "exit-code"
     SIGNAL = "signal"
+    OUT_OF_MEMORY = "out-of-memory"
     TIME_LIMIT = "time-limit"
     NODE_LOST = "node-lost"
     PREEMPTED = "preempted"

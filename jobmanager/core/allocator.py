@@ -9,6 +9,7 @@ from jobmanager.core.books import Books
 from jobmanager.core.decisions import Allocated
 from jobmanager.core.objects import Allocation, Ask, Reservation, Shape
 from jobmanager.core.pools import SEATS, Account, Node, Pool
+from jobmanager.core.resizing import Resizing
 from jobmanager.core.waiting import Lane
 from slotyard.resources import Resources
 
@@ -35,8 +36,9 @@ def quota_shortage(ask: Ask, holder: Reservation | None = None) -> Shortage | No
 
 
 class Allocator:
-    def __init__(self, books: Books, on_allocation: Callable[[Allocation], None]) -> None:
+    def __init__(self, books: Books, resizing: Resizing, on_allocation: Callable[[Allocation], None]) -> None:
         self._books = books
+        self._resizing = resizing
         self._on_allocation = on_allocation
 
     def grant_next(self) -> bool:
@@ -74,6 +76,8 @@ class Allocator:
 
     def _use_gain(self, pool: Pool) -> bool:
         books = self._books
+        if pool.growing:
+            self._resizing.use_gain(pool)
         if books.reservations and any(map(self.try_reserved, self._helped_by(pool))):
             return True
         del books.gained[pool]

@@ -12,6 +12,7 @@ from jobmanager.core.objects import (
     Application,
     ApplicationId,
     Ask,
+    Grant,
     Submission,
     Terms,
 )
@@ -84,7 +85,9 @@ class Applications:
     def new_ask(self, application: Application, key: str, terms: Terms) -> Ask:
         """An ask with a count of zero. It replaces the one of that key, whose allocations stay."""
         old = application.asks.get(key)
-        ask = application.asks[key] = Ask(application, key, terms, next(self._books.outlet.serials))
+        ask = application.asks[key] = Ask(
+            application, key, terms, next(self._books.outlet.serials), terms.shape.resources
+        )
         ask.held_back = bool(terms.task_group and not terms.placeholder)
         if old:
             self._set_count(old, len(old.allocations))
@@ -98,9 +101,9 @@ class Applications:
         elif not application.allocations:
             self._settle(application)
 
-    def recover(self, ask: Ask, allocation_id: AllocationId, node: Node) -> Allocation:
+    def recover(self, ask: Ask, allocation_id: AllocationId, node: Node, grant: Grant | None) -> Allocation:
         self._lifecycle.asked(ask.application)
-        allocation = self._books.charge(ask, allocation_id, node)
+        allocation = self._books.charge(ask, allocation_id, node, grant)
         self._books.update(ask)
         self.allocated(allocation)
         return allocation

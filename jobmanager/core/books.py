@@ -4,12 +4,13 @@ from collections.abc import Mapping
 
 from jobmanager.core.containers import add_to
 from jobmanager.core.decisions import Cause, Outlet, Revoked
+from jobmanager.core.devices import WHOLE, Device, amounts_on
 from jobmanager.core.nodes import NodeIndex
-from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Reservation
+from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Grant, Reservation
 from jobmanager.core.pools import Account, Node, Pool
 from jobmanager.core.queues import Queue
 from jobmanager.core.waiting import WaitingAsks
-from slotyard.resources import Resources
+from slotyard.resources import GPUS, Resources
 
 
 class Books:
@@ -51,15 +52,25 @@ class Books:
         ):
             del application.asks[ask.key]
 
-    def charge(self, ask: Ask, allocation_id: AllocationId, node: Node) -> Allocation:
-        """Follow with `update`."""
+    def charge(
+        self, ask: Ask, allocation_id: AllocationId, node: Node, grant: Grant | None = None
+    ) -> Allocation:
+        """`grant` is that of an allocation which exists already. Follow with `update`."""
         application, resources = ask.application, ask.terms.shape.resources
-        allocation = Allocation(allocation_id, ask, node, resources, resources, self.outlet.now)
+        allocation = Allocation(
+            allocation_id, ask, node, ask.requested, resources, resources, resources, self.outlet.now
+        )
+        if grant:
+            _restore(allocation, grant)
+        elif node.devices and resources[GPUS]:
+            _give_devices(allocation, node.choose_devices(resources))
+        for device in allocation.devices:
+            device.holders[allocation] = min(allocation.granted[GPUS], WHOLE)
         application.allocations[allocation_id] = ask.allocations[allocation_id] = allocation
         node.allocations[allocation] = None
         for account in application.accounts:
             account.allocations[allocation] = None
-        self._add_usage(allocation, resources, 1)
+        self._add_usage(allocation, allocation.granted, 1)
         if not application.seated:
             self.seat(application, True)
         return allocation
@@ -68,6 +79,10 @@ class Books:
         ask, application = allocation.ask, allocation.ask.application
         self.set_releasing(allocation, False)
         self.idle_since.pop(allocation, None)
+        if allocation.growth:
+            self.hold_growth(allocation, {})
+        for device in allocation.devices:
+            del device.holders[allocation]
         del application.allocations[allocation.id], ask.allocations[allocation.id]
         for pool in allocation.pools:
             del pool.allocations[allocation]
@@ -79,13 +94,43 @@ class Books:
         self.update(ask)
 
     def regrant(self, allocation: Allocation, granted: Resources) -> None:
-        releasing = allocation.releasing
-        self.set_releasing(allocation, False)
-        self._add_usage(allocation, granted - allocation.granted, 1)
-        allocation.granted = granted
-        self.set_releasing(allocation, releasing)
-        for pool in allocation.pools:
+        change, allocation.granted = granted - allocation.granted, granted
+        self._add_usage(allocation, change, 1)
+        if allocation.releasing:
+            add_to(
+                [allocation.application.releasing, *[pool.releasing for pool in allocation.pools]], change, 1
+            )
+        for pool in allocation.pools if min(change.values(), default=0) < 0 else ():
             self._note_gain(pool)
+
+    def hold_growth(self, allocation: Allocation, holds: Mapping[Pool, Resources]) -> None:
+        """Replaces the room that is held for the allocation to grow into."""
+        before = allocation.growth or {}
+        if holds == before:
+            return
+        for pool, amounts in before.items():
+            del pool.growing[allocation]
+            pool.growth.add(amounts, -1)
+            self._note_gain(pool)
+        for pool, amounts in holds.items():
+            pool.growing[allocation] = None
+            pool.growth.add(amounts)
+        allocation.growth = holds or None
+        self.nodes.refile(allocation.node)
+
+    def reshape(self, ask: Ask, resources: Resources) -> None:
+        """Changes the size of the ask's next allocations. It keeps its age."""
+        since = ask.since
+        for reservation in [*(ask.promises or ()), *filter(None, [ask.gathering])]:
+            self.unreserve(reservation)
+        if ask.in_line:
+            self.waiting.remove(ask)
+        if pending := ask.pending:
+            self._set_pending(ask, 0)
+        ask.terms = ask.terms._replace(shape=ask.terms.shape._replace(resources=resources))
+        if pending:
+            self.update(ask)
+            ask.since = since
 
     def set_releasing(self, allocation: Allocation, releasing: bool) -> None:
         self.recalled.pop(allocation, None)
@@ -125,6 +170,8 @@ class Books:
         for account in application.accounts:
             for allocation in application.allocations.values():
                 del account.allocations[allocation]
+        for allocation in application.allocations.values():
+            self.hold_growth(allocation, {})
         self._carry(application, -1)
 
     def open_accounts(self, application: Application) -> None:
@@ -205,6 +252,8 @@ class Books:
         for account in application.accounts:
             totals.append(account.allocated)
         add_to(totals, amounts, sign)
+        if allocation.devices:
+            node.recount_devices()
         self.nodes.refile(node)
         self.waiting.reorder_leaf(application.queue)
         if application.queue.policies.fair:
@@ -244,3 +293,25 @@ class Books:
 def _holds(ask: Ask, nodes: Mapping[Node, int], accounts: tuple[Account, ...]) -> dict[Pool, Resources]:
     holds: dict[Pool, Resources] = {node: ask.terms.shape.resources * seats for node, seats in nodes.items()}
     return holds | dict.fromkeys(accounts, ask.need)
+
+
+def _give_devices(allocation: Allocation, devices: tuple[Device, ...]) -> None:
+    """It is charged under its devices' types too, whatever type it asked for."""
+    size = Resources({**allocation.granted, **amounts_on(devices, min(allocation.granted[GPUS], WHOLE))})
+    allocation.devices = devices
+    allocation.granted = allocation.in_force = allocation.wanted = size
+
+
+def _restore(allocation: Allocation, grant: Grant) -> None:
+    allocation.requested, allocation.in_force, allocation.wanted = (
+        grant.requested,
+        grant.in_force,
+        grant.wanted,
+    )
+    allocation.ordered, allocation.generation, allocation.refusal = (
+        grant.ordered,
+        grant.generation,
+        grant.refusal,
+    )
+    allocation.granted = grant.in_force.larger(grant.ordered or grant.in_force)
+    allocation.devices = tuple(each for each in allocation.node.devices if each.id in grant.devices)

@@ -41,6 +41,8 @@ class Policies:
     preemption_delay: float = 30
     quota_preemption_delay: float = 0
     """0: off."""
+    multiplier: float = 1
+    """Of the CPUs and memory that are asked for."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -64,7 +66,8 @@ class Template:
     """What a dynamic leaf is made with."""
 
     quota: Quota = Quota()
-    policies: Policies = Policies()
+    policies: Policies = Policies(multiplier=0)
+    """A multiplier of 0 stands for that of the parent."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -38,6 +38,13 @@ class Revoked:
 
 
 @dataclass(slots=True)
+class Resized:
+    """What the allocation wants, has been ordered or has in force has changed."""
+
+    allocation: Allocation
+
+
+@dataclass(slots=True)
 class Lost:
     """The allocation went with its node or its partition."""
 
@@ -56,7 +63,7 @@ class StateChanged:
     state: ApplicationState
 
 
-Decision = Allocated | Recalled | Revoked | Lost | AskExpired | StateChanged
+Decision = Allocated | Recalled | Revoked | Resized | Lost | AskExpired | StateChanged
 
 
 def application_in(decision: Decision) -> Application:

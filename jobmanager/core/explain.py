@@ -6,12 +6,15 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 
 from jobmanager.core.allocator import Shortage, quota_shortage
-from jobmanager.core.objects import Allocation, Ask, Reservation, Shape, Terms
+from jobmanager.core.devices import WHOLE, is_gpu
+from jobmanager.core.objects import Allocation, Application, Ask, Reservation, Shape, Terms
 from jobmanager.core.partition import Partition
-from jobmanager.core.pools import SEATS, Account, Node
+from jobmanager.core.pools import SEATS, Account, Node, Pool
 from jobmanager.core.preemption import fence_of
 from jobmanager.core.reservations import guaranteed_to_others
-from slotyard.resources import MEMORY, VCORE, describe
+from jobmanager.core.resizing import Change, covered_by, excess, lacking
+from slotyard import limits
+from slotyard.resources import GPU_TYPE, GPUS, MEMORY, VCORE, describe
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +74,58 @@ def why_waiting(ask: Ask, partition: Partition) -> Explanation:
     )
 
 
+def why_not_resize(
+    application: Application, change: Change, keys: Collection[str], partition: Partition
+) -> str | None:
+    asks, allocations = covered_by(application, keys)
+    for requested in {each.requested for each in asks} | {each.requested for each in allocations}:
+        size = change.applied_to(requested)
+        if not size or max(size.values()) > limits.AMOUNT:
+            return "the new size is nothing at all, or out of range"
+    if passed := excess(application, change, keys):
+        pool, name, amount, count = passed
+        what = f"{count} tasks that run side by side would need" if count > 1 else "a task would need"
+        most = describe(name, max(0, pool.limit.get(name, 0)))
+        bound = (
+            f"{_limit_of(pool)} is {most}" if isinstance(pool, Account) else f"{_name_of(pool)} has {most}"
+        )
+        return f"the new size could never fit: {what} {describe(name, amount)}, and {bound}"
+    nodes = partition.books.nodes.by_id.values()
+    for requested, terms in {(ask.requested, ask.terms) for ask in asks}:
+        size = change.applied_to(requested)
+        terms = terms._replace(shape=terms.shape._replace(resources=size))
+        cause = why_no_quota(terms, application.accounts) or (why_no_node(terms, nodes) if nodes else None)
+        if cause and not size.fits_in(requested):
+            return f"the new size could never fit: {cause}"
+    return None
+
+
+def why_growth_waits(application: Application) -> Explanation | None:
+    waiting = [each for each in application.allocations.values() if each.growth]
+    for allocation in waiting:
+        for pool, extra in (allocation.growth or {}).items():
+            if name := lacking(pool, extra):
+                free = describe(name, max(0, pool.free(name) - pool.promised[name]))
+                count = (
+                    f"{len(waiting)} allocations wait to grow; one"
+                    if waiting[1:]
+                    else "it waits to grow, and"
+                )
+                lead = f"{count} needs {describe(name, extra[name])} more"
+                holders = _mostly(pool.allocations, allocation.ask, "; held mostly by ")
+                if not isinstance(pool, Account):
+                    return Explanation("no-room", f"{lead}; {_name_of(pool)} has {free} free{holders}")
+                most = describe(name, pool.limit[name])
+                message = f"{lead}; {_limit_of(pool)} is {most}, with {free} left{holders}"
+                return Explanation("user-limit" if pool.whose else "queue-max", message)
+    return None
+
+
+def _name_of(pool: Pool) -> str:
+    assert isinstance(pool, Node)
+    return f"node {pool.id}"
+
+
 def _why_none_is_able(shape: Shape, nodes: Collection[Node]) -> str:
     if shape.node and not (nodes := [node for node in nodes if node.id == shape.node]):
         return f"it requires node {shape.node}, and there is none of that name"
@@ -88,6 +143,11 @@ def _why_none_is_able(shape: Shape, nodes: Collection[Node]) -> str:
         largest = max(labelled, key=lambda node: node.limit.get(name, 0))
         if name not in largest.limit:
             known = {offered for node in labelled for offered in node.capacity} - {VCORE, MEMORY}
+            if is_gpu(name):
+                types = sorted(each.removeprefix(GPU_TYPE) for each in known if each.startswith(GPU_TYPE))
+                seen = f"; the types are {', '.join(types)}" if types else ""
+                return f"it asks for {describe(name, amount)}, and no node{among} has any{seen}"
+            known = {each for each in known if not each.startswith(GPU_TYPE)}
             guess = "".join(f' (did you mean "{close}"?)' for close in get_close_matches(name, known, 1))
             return f"it asks for {describe(name, amount)}, and no node{among} has any{guess}"
         if largest.limit[name] < amount:
@@ -107,7 +167,7 @@ def _explain_quota(ask: Ask, shortage: Shortage) -> Explanation:
         return Explanation("max-applications", f"{_limit_of(account)} is {most}, and {running}")
     need, most = describe(name, ask.need[name]), describe(name, account.limit[name])
     if account.free(name) >= ask.need[name]:
-        others = _held_for(ask, account.reservations)
+        others = _held_for(ask, account.reservations, account.growing)
         return Explanation(
             "reserved", f"{_limit_of(account)} is {most}, and what is left is held for {others}"
         )
@@ -122,7 +182,7 @@ def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
     free = {node: max(0, min(most, *(node.free(name) // need[name] for name in need))) for node in able}
     if sum(free.values()) >= ask.members:
         for node in filter(free.__getitem__, able):
-            if others := _held_for(ask, node.reservations):
+            if others := _held_for(ask, node.reservations, node.growing):
                 return Explanation("reserved", f"the room on {node.id} is held for {others}")
         return Explanation("not-waiting", "there is room for it, and it is about to get it")
     clauses = [f"a task needs {need}"]
@@ -135,6 +195,8 @@ def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
         if short := [max(0, node.free(name)) for node in able if node.free(name) < amount]:
             where = f"{_some_of(len(short), len(able))} nodes that could run it" if able[1:] else able[0].id
             clauses.append(f"{'at most ' * bool(max(short))}{describe(name, max(short))} free on {where}")
+    if foreign := sum(device.foreign for node in able for device in node.devices if any(map(is_gpu, need))):
+        clauses.append(f"{describe(GPUS, foreign * WHOLE)} in use outside Slotyard")
     if holders := _mostly([each for node in able for each in node.allocations], ask, "held mostly by "):
         clauses.append(holders)
     if others := _held_for(ask, [node.gathering for node in able]):
@@ -187,10 +249,11 @@ def _mostly(allocations: Iterable[Allocation], ask: Ask, lead: str = ", mostly b
     return lead + ", ".join(name for name, _ in holders.most_common(3)) if holders else ""
 
 
-def _held_for(ask: Ask, reservations: Iterable[Reservation | None]) -> str:
-    return _few(
-        list(dict.fromkeys(each.ask.application.id for each in reservations if each and each.ask is not ask))
-    )
+def _held_for(
+    ask: Ask, reservations: Iterable[Reservation | None], growing: Iterable[Allocation] = ()
+) -> str:
+    names: list[str] = [each.ask.application.id for each in reservations if each and each.ask is not ask]
+    return _few(dict.fromkeys([*(f"{each.application.id} to grow" for each in growing), *names]))
 
 
 def _few(names: Collection[str]) -> str:

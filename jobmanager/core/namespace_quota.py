@@ -4,13 +4,15 @@ import json
 from collections.abc import Mapping
 
 from jobmanager.core.config import Amounts, Quota
+from jobmanager.core.gpu_quotas import in_thousandths
 
 
-def quota_from_tags(quota: Quota, tags: Mapping[str, str]) -> Quota:
+def quota_from_tags(quota: Quota, tags: Mapping[str, str], own: bool) -> Quota:
+    units = in_thousandths if own else dict
     most = tags.get("namespace.resourcemaxapps", "")
     return Quota(
-        _amounts(tags.get("namespace.resourceguaranteed")) or quota.guaranteed,
-        _amounts(tags.get("namespace.resourcequota")) or quota.max,
+        units(_amounts(tags.get("namespace.resourceguaranteed"))) or quota.guaranteed,
+        units(_amounts(tags.get("namespace.resourcequota"))) or quota.max,
         (int(most) if most.isdecimal() and len(most) < 19 else 0) or quota.max_applications,
     )
 

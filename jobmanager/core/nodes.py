@@ -82,11 +82,11 @@ class NodeIndex:
         self._unfile(node)
         if not node.schedulable:
             return
-        room = dict(node.limit)
+        room = dict(node.ceiling)
         for name, amount in node.allocated.items():
             room[name] = room.get(name, 0) - amount
         score = self._score(node.capacity, room)
-        if node.promises or node.gathering:
+        if node.promises or node.gathering or node.growing:
             room = {name: node.room(name) for name in room}
         self._entries[node] = entry = (score, node.id, room, node)
         key, ends = entry[:2], self._ends

@@ -12,6 +12,7 @@ from jobmanager.core.states import TRANSITIONS, ApplicationState
 from slotyard.resources import Resources
 
 if TYPE_CHECKING:
+    from jobmanager.core.devices import Device
     from jobmanager.core.pools import Account, Node, Pool
     from jobmanager.core.queues import Queue
 
@@ -59,6 +60,8 @@ class Submission:
     placeholder_timeout: float = 900
     hard: bool = False
     """It fails, and does not go on without them, if its placeholders time out."""
+    multiplier: float = 0
+    """0: its queue's."""
 
 
 @dataclass(slots=True, eq=False)
@@ -106,7 +109,11 @@ class Ask:
     application: Application
     key: str
     terms: Terms
+    """Its shape has the size that is to be granted."""
     serial: int
+    requested: Resources
+    least_memory: int = 0
+    """For a task that has outgrown what it was granted."""
     count: int = 0
     """The allocations wanted in all, those already held included."""
     pending: int = 0
@@ -140,6 +147,19 @@ class Ask:
         return len(self.promises) * self.members if self.promises else 0
 
 
+@dataclass(frozen=True, slots=True)
+class Grant:
+    """All that a restart needs of an allocation's size. The journal stores it by these field names."""
+
+    requested: Resources
+    in_force: Resources
+    wanted: Resources
+    ordered: Resources | None
+    generation: int
+    refusal: str
+    devices: tuple[str, ...]
+
+
 @dataclass(slots=True, eq=False)
 class Allocation:
     id: AllocationId
@@ -147,7 +167,19 @@ class Allocation:
     node: Node
     requested: Resources
     granted: Resources
+    """What it is charged: the larger of `in_force` and `ordered`."""
+    in_force: Resources
+    wanted: Resources
     since: float
+    ordered: Resources | None = None
+    """The size that its node has been told, and has not confirmed."""
+    generation: int = 0
+    """Rises with each order."""
+    refusal: str = ""
+    """Why its node did not carry out the latest resize."""
+    growth: Mapping[Pool, Resources] | None = None
+    """The room that is held for it, while it waits to grow."""
+    devices: tuple[Device, ...] = ()
     releasing: bool = False
     """Recalled, preempted, or being given back. It stays charged until it is released."""
     last_boundary: float = NEVER
@@ -163,6 +195,17 @@ class Allocation:
     @property
     def live(self) -> bool:
         return self.id in self.ask.allocations
+
+    @property
+    def resizing(self) -> bool:
+        return self.ordered is not None or self.wanted != self.in_force
+
+    @property
+    def grant(self) -> Grant:
+        devices = tuple(device.id for device in self.devices)
+        return Grant(
+            self.requested, self.in_force, self.wanted, self.ordered, self.generation, self.refusal, devices
+        )
 
     @property
     def reused(self) -> bool:

@@ -1,6 +1,6 @@
 """A partition: some nodes, the queues that share them, and the cycle that schedules them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from itertools import takewhile
 from typing import Final
 
@@ -15,6 +15,8 @@ from jobmanager.core.preemption import Preemption
 from jobmanager.core.queue_tree import QueueTree
 from jobmanager.core.recall import Recall
 from jobmanager.core.reservations import Gathering
+from jobmanager.core.resizing import Resizing
+from jobmanager.core.sizing import multiplier_of
 from jobmanager.core.waiting import Lane
 from slotyard.resources import Resources
 
@@ -35,11 +37,14 @@ class Partition:
     ) -> None:
         self.cluster = cluster
         self.name = f"[{cluster}]{config.name}"
-        self.tree = QueueTree(config.root)
+        self.tree = QueueTree(config.root, own)
         self.books = Books(self.tree.root, outlet, own)
         self.applications = Applications(self.name, self.tree, self.books, on_end)
         self.recall = Recall(self.books)
-        self._allocator = Allocator(self.books, self.applications.allocated)
+        self.resizing = Resizing(self.books)
+        self.multiplied: dict[Application, None] = {}
+        """Those whose grants may be capped by what the nodes could hold."""
+        self._allocator = Allocator(self.books, self.resizing, self.applications.allocated)
         self._preemption = Preemption(self.books)
         self._nodes_seen = 0
         self._next_review = self._next_sweep = NEVER
@@ -66,6 +71,10 @@ class Partition:
         for reservation in promises:
             books.promise(reservation.ask, reservation.nodes)
         self._take_settings(config)
+        self.multiplied.update(dict.fromkeys(each for each in applications if multiplier_of(each) != 1))
+        self._refit()
+        for allocation in [each for each in books.root.allocations if each.resizing]:
+            self.resizing.resume(allocation)
         if config.quota_preemption:
             self._preemption.shed_excess(self.tree.root)
 
@@ -86,6 +95,13 @@ class Partition:
         self.books.nodes.add(node)
         self.books.gained[node] = None
 
+    def set_foreign_devices(self, node: Node, ids: Collection[str]) -> None:
+        for device in node.devices:
+            device.foreign = device.id in ids
+        node.recount_devices()
+        self.books.nodes.refile(node)
+        self.books.gained[node] = None
+
     def remove_node(self, node: Node, message: str) -> None:
         self.set_schedulable(node, False)
         for allocation in list(node.allocations):
@@ -99,6 +115,7 @@ class Partition:
         if self._nodes_seen != books.nodes.version:
             self._nodes_seen = books.nodes.version
             books.waiting.reorder_all()
+            self._refit()
         self.applications.match_placeholders()
         while grants < limit and self._allocator.grant_next():
             grants += 1
@@ -112,6 +129,7 @@ class Partition:
         if now >= self._next_sweep:
             self._next_sweep = now + _SWEEP_SECONDS
             self.tree.sweep()
+            self.multiplied = {each: None for each in self.multiplied if not each.ended}
         if now < self._next_review:
             return
         self._preemption.end_recalls()
@@ -135,6 +153,9 @@ class Partition:
             self._preemption.review(lanes)
         work = len(books.waiting.lanes) // 8 + 4 * len(lanes) + gathering.work + self._preemption.work
         self._next_review = now + max(0, work - _FREE_WORK) * _REST_PER_WORK
+
+    def _refit(self) -> None:
+        self.resizing.refit_all(each for each in self.multiplied if not each.ended)
 
     def _is_possible(self, lane: Lane) -> bool:
         nodes, key = self.books.nodes, lane.key

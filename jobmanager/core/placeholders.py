@@ -7,6 +7,7 @@ from jobmanager.core.books import Books
 from jobmanager.core.containers import Tally
 from jobmanager.core.decisions import Allocated, AskExpired, Cause
 from jobmanager.core.objects import Allocation, Application, Ask
+from slotyard.resources import Resources
 
 
 @dataclass(slots=True)
@@ -22,7 +23,8 @@ class Placeholders:
     """Those of one application."""
 
     def __init__(self, application: Application, books: Books) -> None:
-        self.live: dict[Allocation, None] = {}
+        self.live: dict[Allocation, Resources] = {}
+        """With what each was requested as."""
         self.total = Tally()
         self.timer_started = False
         self.replaced = 0
@@ -41,7 +43,8 @@ class Placeholders:
             asks.pop(ask, None)
 
     def allocated(self, placeholder: Allocation) -> None:
-        self.live[placeholder] = self._groups[placeholder.ask.terms.task_group].unclaimed[placeholder] = None
+        self.live[placeholder] = placeholder.requested
+        self._groups[placeholder.ask.terms.task_group].unclaimed[placeholder] = None
         self.total.add(placeholder.requested)
 
     def match(self) -> None:
@@ -58,19 +61,23 @@ class Placeholders:
     def released(self, placeholder: Allocation, replaced: bool) -> Allocation | None:
         """Call before its charge ends. Returns the real allocation that takes its place, if one does."""
         books, node = self._books, placeholder.node
-        del self.live[placeholder]
-        self.total.add(placeholder.requested, -1)
+        self.total.add(self.live.pop(placeholder), -1)
         self._groups[placeholder.ask.terms.task_group].unclaimed.pop(placeholder, None)
         ask, real = self._heirs.pop(placeholder, None), None
         if ask is None:
             return None
         ask.replacing -= 1
+        # Either may have been resized meanwhile.
+        replaced = replaced and ask.terms.shape.resources.fits_in(placeholder.granted)
         if (
             replaced
             and ask.count > len(ask.allocations)
             and node.schedulable
             and node.matches(ask.terms.shape)
         ):
+            for device in placeholder.devices:
+                # The real allocation is about to take its place there too.
+                device.holders[placeholder] = 0
             real = books.charge(ask, books.outlet.allocation_id(), node)
             books.outlet.decisions.append(Allocated([real]))
             self.replaced += 1

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Final
 
+from jobmanager.core import devices as gpus
 from jobmanager.core.config import Amounts
 from jobmanager.core.containers import Tally
-from slotyard.resources import Resources
+from jobmanager.core.devices import Device
+from slotyard.resources import GPU_TYPE, GPUS, Resources
 
 if TYPE_CHECKING:
     from jobmanager.core.objects import Allocation, Reservation, Shape
@@ -18,12 +20,26 @@ SEATS: Final = ""
 
 
 class Pool:
-    __slots__ = ("allocated", "allocations", "gathering", "limit", "promised", "promises", "releasing")
+    __slots__ = (
+        "allocated",
+        "allocations",
+        "ceiling",
+        "gathering",
+        "growing",
+        "growth",
+        "limit",
+        "promised",
+        "promises",
+        "releasing",
+    )
     UNNAMED = 0
     """The limit on a resource that `limit` does not name."""
 
     def __init__(self) -> None:
-        self.limit: Amounts = {}
+        self.set_limit({})
+        self.growing: dict[Allocation, None] = {}
+        """Those that wait to grow here, which they do ahead of all but promises."""
+        self.growth = Tally()
         self.allocations: dict[Allocation, None] = {}
         self.allocated = Tally()
         self.releasing = Tally()
@@ -32,20 +48,27 @@ class Pool:
         self.gathering: Reservation | None = None
         """One at most, so that no two asks each hold a part of what both need."""
 
+    def set_limit(self, limit: Amounts) -> None:
+        self.limit = limit
+        self.ceiling = limit
+        """The limit, less what no allocation could use as things stand."""
+
     @property
     def reservations(self) -> list[Reservation]:
         return [*self.promises, self.gathering] if self.gathering else [*self.promises]
 
     def free(self, name: str) -> int:
-        return self.limit.get(name, self.UNNAMED) - self.allocated.get(name, 0)
+        return self.ceiling.get(name, self.UNNAMED) - self.allocated.get(name, 0)
 
     def room(self, name: str, holder: Reservation | None = None) -> int:
         """What is free, less what is reserved ahead of `holder`, or at all."""
-        room = self.limit.get(name, self.UNNAMED) - self.allocated.get(name, 0)
+        room = self.ceiling.get(name, self.UNNAMED) - self.allocated.get(name, 0)
         if self.promises:
             if holder in self.promises:
                 return room
             room -= self.promised[name]
+        if self.growing:
+            room -= self.growth[name]
         if self.gathering and self.gathering is not holder:
             room -= self.gathering.holds[self][name]
         return room
@@ -56,7 +79,11 @@ class Pool:
 
     def lacks(self, need: Resources, holder: Reservation | None = None) -> str | None:
         """The first resource that there is too little room for."""
-        limit, allocated, reserved = self.limit, self.allocated, self.promises or self.gathering
+        limit, allocated, reserved = (
+            self.ceiling,
+            self.allocated,
+            self.promises or self.gathering or self.growing,
+        )
         for name, amount in need.items():
             if reserved and self.room(name, holder) < amount:
                 return name
@@ -72,19 +99,49 @@ class Pool:
 class Node(Pool):
     """Its `limit` is its capacity, less what other schedulers occupy."""
 
-    __slots__ = ("capacity", "id", "labels", "occupied", "partition", "schedulable")
+    __slots__ = ("capacity", "devices", "id", "labels", "occupied", "partition", "schedulable")
 
-    def __init__(self, node_id: str, capacity: Resources, labels: Mapping[str, str], partition: str) -> None:
+    def __init__(
+        self,
+        node_id: str,
+        capacity: Resources,
+        labels: Mapping[str, str],
+        partition: str,
+        devices: Sequence[Device] = (),
+    ) -> None:
         super().__init__()
+        self.devices = devices
         self.id = node_id
         self.partition = partition
         self.labels = labels
         self.schedulable = False
-        self.resize(capacity, Resources())
+        self.resize(Resources({**capacity, **gpus.amounts_on(devices)}), Resources())
 
     def resize(self, capacity: Resources, occupied: Resources) -> None:
         self.capacity, self.occupied = capacity, occupied
-        self.limit = {name: amount - occupied[name] for name, amount in capacity.items()}
+        self.set_limit({name: amount - occupied[name] for name, amount in capacity.items()})
+        self.recount_devices()
+
+    def recount_devices(self) -> None:
+        """Call when its devices' use has changed. GPUs that are free only in scraps are not free."""
+        if self.devices:
+            names = filter(gpus.is_gpu, self.limit)
+            usable = {name: self.allocated[name] + gpus.largest_fit(self.devices, name) for name in names}
+            self.ceiling = {**self.limit, **usable}
+
+    def choose_devices(self, need: Resources) -> tuple[Device, ...]:
+        """The fullest that will do, so that whole ones stay whole. Those of a reserved type come last."""
+        share = min(need[GPUS], gpus.WHOLE)
+        wanted = [name for name in need if gpus.is_gpu(name)]
+        able = [each for each in self.devices if each.free() >= share and all(map(each.counts_as, wanted))]
+        able.sort(key=lambda each: (bool(each.type) and self.room(GPU_TYPE + each.type) < share, each.free()))
+        return tuple(able[: need[GPUS] // share])
+
+    def coming(self, name: str) -> int:
+        if not (self.devices and gpus.is_gpu(name)):
+            return super().coming(name)
+        releasing = {each for each in self.allocations if each.releasing}
+        return gpus.largest_fit(self.devices, name, releasing) - self.promised[name]
 
     def matches(self, shape: Shape) -> bool:
         if shape.node and shape.node != self.id:
@@ -96,10 +153,22 @@ class Node(Pool):
 
     def seats_for(self, need: Resources, holder: Reservation | None = None) -> int:
         """How many allocations of this size there is room for."""
-        return max(0, min(self.room(name, holder) // amount for name, amount in need.items()))
+        return max(0, min(self._seats(name, amount, holder) for name, amount in need.items()))
 
     def seats_when_empty(self, need: Resources) -> int:
-        return max(0, min(self.limit.get(name, 0) // amount for name, amount in need.items()))
+        return max(0, min(self._seats_when_empty(name, amount) for name, amount in need.items()))
+
+    def _seats(self, name: str, amount: int, holder: Reservation | None) -> int:
+        if not (self.devices and gpus.is_gpu(name)):
+            return self.room(name, holder) // amount
+        reserved = self.free(name) - self.room(name, holder)
+        exact = gpus.seats(self.devices, name, amount) + -reserved // amount
+        return max(exact, int(self.room(name, holder) >= amount))
+
+    def _seats_when_empty(self, name: str, amount: int) -> int:
+        if self.devices and gpus.is_gpu(name) and amount < gpus.WHOLE:
+            return self.limit.get(name, 0) // gpus.WHOLE * (gpus.WHOLE // amount)
+        return self.limit.get(name, 0) // amount
 
 
 class Account(Pool):

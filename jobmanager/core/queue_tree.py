@@ -12,7 +12,8 @@ from jobmanager.core.queues import Queue
 
 
 class QueueTree:
-    def __init__(self, config: QueueConfig) -> None:
+    def __init__(self, config: QueueConfig, own: bool) -> None:
+        self._own = own
         self._serials = count()
         self.by_path: dict[str, Queue] = {}
         self.retired: dict[str, QueueConfig] = {}
@@ -71,7 +72,7 @@ class QueueTree:
         if queue.path != path or not queue.is_leaf:
             return self.leaf_for(RECOVERY_QUEUE, {})
         if queue.dynamic and path != RECOVERY_QUEUE:
-            quota = quota_from_tags(queue.config.quota, tags)
+            quota = quota_from_tags(queue.config.quota, tags, self._own)
             queue.configure(replace(queue.config, quota=quota))
         return queue
 
@@ -137,5 +138,6 @@ def _sub_account(queue: Queue, whose: str, limit: Limit) -> Account:
     account = queue.sub_accounts.get(whose)
     if account is None:
         account = queue.sub_accounts[whose] = Account(queue.path, whose)
-        account.limit, account.max_seats = limit.max, limit.max_applications
+        account.set_limit(limit.max)
+        account.max_seats = limit.max_applications
     return account

@@ -55,7 +55,8 @@ class Queue(Account):
         """Call for a parent before its children."""
         self.config = config
         self.policies: Policies = config.policies
-        self.limit, self.max_seats = config.quota.max, config.quota.max_applications
+        self.set_limit(config.quota.max)
+        self.max_seats = config.quota.max_applications
         self.guaranteed: Amounts = config.quota.guaranteed
         self.refresh_bases()
 
@@ -71,6 +72,10 @@ class Queue(Account):
     @property
     def template(self) -> Template:
         return next((each.config.template for each in self.lineage if each.config.template), Template())
+
+    @property
+    def multiplier(self) -> float:
+        return self.policies.multiplier or (self.parent.multiplier if self.parent else 1)
 
     def admits(self, user: str, groups: tuple[str, ...]) -> bool:
         return any(

@@ -61,10 +61,12 @@ class Recall:
 
     def recall_idle(self) -> None:
         books, now = self._books, self._books.outlet.now
-        if now < self._next_idle_check or not books.waiting.lanes:
+        if now < self._next_idle_check or not books.idle_since:
             return
         self._next_idle_check = now + IDLE_AFTER
         idle = [each for each, since in books.idle_since.items() if now - since >= IDLE_AFTER]
+        if not (books.waiting.lanes or any(pool.growing for each in idle for pool in each.pools)):
+            return
         for allocation in idle:
             allocation.last_boundary = now
         for allocation in idle:
@@ -74,14 +76,34 @@ class Recall:
     def _consider(self, allocation: Allocation, idle: bool) -> bool:
         books, owner = self._books, allocation.application
         terms = allocation.ask.terms
-        # Most often, nobody but its own job is waiting. What is tied to a node would only evict its way back.
-        if books.root.pending == owner.pending or terms.gang or terms.shape.node:
+        # What is tied to a node would only evict its way back.
+        if terms.gang or terms.shape.node:
+            return False
+        if self._makes_room_to_grow(allocation):
+            books.recall(allocation)
+            return True
+        if books.root.pending == owner.pending:
             return False
         if not (self._fill_gathering(allocation, idle) or self._find_claimant(allocation, idle)):
             return False
         owner.turn = next(books.outlet.serials)
         books.waiting.reorder(owner)
         return True
+
+    def _makes_room_to_grow(self, allocation: Allocation) -> bool:
+        for pool in allocation.pools:
+            for grower in pool.growing:
+                extra = (grower.growth or {})[pool]
+                helps = any(
+                    allocation.granted[name] and pool.coming(name) < pool.growth[name] for name in extra
+                )
+                if (
+                    helps
+                    and grower.application is not allocation.application
+                    and is_fillable([(pool, extra)], grower.ask)
+                ):
+                    return standing(grower.ask, allocation, self._books.nodes.capacity) is not Standing.BARRED
+        return False
 
     def _fill_gathering(self, allocation: Allocation, idle: bool) -> bool:
         for pool in allocation.pools:
@@ -180,5 +202,8 @@ def _missing(pool: Pool, need: Resources) -> dict[str, int]:
     """What `need` exceeds, of the room that is there or on its way and that nobody has reserved."""
     gathered = pool.gathering.holds[pool] if pool.gathering else Resources()
     spare = {name: pool.coming(name) for name in need}
-    spare = {name: amount - min(max(amount, 0), gathered[name]) for name, amount in spare.items()}
+    spare = {
+        name: amount - min(max(amount, 0), gathered[name] + pool.growth[name])
+        for name, amount in spare.items()
+    }
     return {name: amount - spare[name] for name, amount in need.items() if amount > spare[name]}

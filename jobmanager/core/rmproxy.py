@@ -1,16 +1,20 @@
 """The core's one door. Calls only record what changed; `schedule` and `review` make the decisions."""
 
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Final
 
 from jobmanager.core import explain
 from jobmanager.core.config import DEFAULT_PARTITION, ONE_FAIR_QUEUE, QUEUE_PER_NAMESPACE, Config
 from jobmanager.core.decisions import Decision, Outlet
+from jobmanager.core.devices import Device
 from jobmanager.core.explain import Explanation
-from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Submission, Terms
+from jobmanager.core.gpu_quotas import for_taskmanagers
+from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, Grant, Submission, Terms
 from jobmanager.core.partition import Partition
 from jobmanager.core.pools import Node
+from jobmanager.core.resizing import Change
+from jobmanager.core.sizing import multiplier_of
 from slotyard.resources import Resources
 
 ENDED_APPLICATIONS: Final = 1000
@@ -29,6 +33,8 @@ class RMProxy:
         """By full name, as in "[local]default"."""
         self.ended: deque[Application] = deque(maxlen=ENDED_APPLICATIONS)
         self._outlet = Outlet(last_allocation)
+        self._restored: list[Allocation] = []
+        """Their resizes go on only once all that existed has been charged."""
         self._clusters: dict[str, None] = {}
         self.add_cluster(cluster_id)
 
@@ -64,13 +70,18 @@ class RMProxy:
         """Call before applications are restored, so that those in a removed queue keep its limits."""
         for partition in earlier.partitions if earlier else ():
             if partition.name == DEFAULT_PARTITION:
-                self.home.tree.remember(partition.root)
+                self.home.tree.remember(for_taskmanagers(partition).root)
 
     def add_node(
-        self, partition: Partition, node_id: str, capacity: Resources, labels: Mapping[str, str]
+        self,
+        partition: Partition,
+        node_id: str,
+        capacity: Resources,
+        labels: Mapping[str, str],
+        devices: Sequence[Device] = (),
     ) -> Node:
         """Adds a node, which takes no allocation until it is made schedulable."""
-        node = Node(node_id, capacity, labels, partition.name)
+        node = Node(node_id, capacity, labels, partition.name, devices)
         partition.add_node(node)
         return node
 
@@ -80,6 +91,10 @@ class RMProxy:
     def resize_node(self, node: Node, capacity: Resources, occupied: Resources) -> None:
         """It evicts nothing."""
         self.partitions[node.partition].resize_node(node, capacity, occupied)
+
+    def set_foreign_devices(self, node: Node, ids: Collection[str]) -> None:
+        """These GPUs, and no others, are in use outside Slotyard and not to be granted."""
+        self.partitions[node.partition].set_foreign_devices(node, ids)
 
     def remove_node(self, node: Node, message: str = "its node was removed") -> None:
         self.partitions[node.partition].remove_node(node, message)
@@ -96,7 +111,11 @@ class RMProxy:
 
     def ask(self, application: Application, key: str, terms: Terms, count: int = 0) -> Ask:
         """Replaces the ask of that key, if there is one. The allocations that it got stay."""
-        ask = self._partition_of(application).applications.new_ask(application, key, terms)
+        partition = self._partition_of(application)
+        ask = partition.applications.new_ask(application, key, terms)
+        if multiplier_of(application) != 1:
+            partition.multiplied[application] = None
+            partition.resizing.refit(ask)
         if count:
             self.set_count(ask, count)
         return ask
@@ -108,9 +127,13 @@ class RMProxy:
             partition.recall.check_idle_soon()
         partition.applications.set_count(ask, count)
 
-    def recover(self, ask: Ask, node: Node, allocation_id: AllocationId) -> Allocation:
+    def recover(self, ask: Ask, node: Node, allocation_id: AllocationId, grant: Grant | None) -> Allocation:
         """Charges a slot that an earlier JobManager granted, whatever the limits."""
-        return self._partition_of(ask.application).applications.recover(ask, allocation_id, node)
+        partition = self._partition_of(ask.application)
+        allocation = partition.applications.recover(ask, allocation_id, node, grant)
+        if allocation.resizing:
+            self._restored.append(allocation)
+        return allocation
 
     def adopt(
         self,
@@ -119,17 +142,54 @@ class RMProxy:
         terms: Terms,
         node: Node,
         allocation_id: AllocationId | None = None,
+        grant: Grant | None = None,
     ) -> Allocation:
         """Likewise for a shim's allocation. An ask of the same key is left as it is."""
-        ask = Ask(application, key, terms, next(self._outlet.serials), count=1)
-        return self.recover(ask, node, allocation_id or self.new_allocation_id())
+        ask = Ask(application, key, terms, next(self._outlet.serials), terms.shape.resources, count=1)
+        return self.recover(ask, node, allocation_id or self.new_allocation_id(), grant)
 
     def new_allocation_id(self) -> AllocationId:
         return self._outlet.allocation_id()
 
     def record_size(self, allocation: Allocation, resources: Resources) -> None:
         """Takes note, whatever the limits, that an allocation has been resized."""
-        self._partition_of(allocation.application).books.regrant(allocation, resources)
+        books = self._partition_of(allocation.application).books
+        allocation.requested = allocation.in_force = allocation.wanted = resources
+        allocation.ordered = None
+        books.hold_growth(allocation, {})
+        books.regrant(allocation, resources)
+
+    def why_not_resize(
+        self, application: Application, change: Change, keys: Collection[str] = ()
+    ) -> str | None:
+        """The bound that the new size could never fit under. No keys means all that it has and asks."""
+        return explain.why_not_resize(application, change, keys, self._partition_of(application))
+
+    def resize(self, application: Application, change: Change, keys: Collection[str] = ()) -> None:
+        """Takes a resize that `why_not_resize` has nothing against."""
+        self._partition_of(application).resizing.resize(application, change, keys)
+
+    def confirm_size(
+        self, allocation: Allocation, generation: int, in_force: Resources, refusal: str = ""
+    ) -> None:
+        """Takes a node's answer to an order. One to any but the latest changes nothing."""
+        if allocation.live:
+            self._partition_of(allocation.application).resizing.confirm(
+                allocation, generation, in_force, refusal
+            )
+
+    def grow_memory(self, allocation: Allocation, most: int) -> None:
+        self._partition_of(allocation.application).resizing.grow_memory(allocation, most)
+
+    def more_memory(self, ask: Ask, limit: int, most: int) -> int:
+        """What a task that has outgrown `limit` may ask for next. 0 if no more could ever be had."""
+        return self._partition_of(ask.application).resizing.more_memory(ask, limit, most)
+
+    def set_least_memory(self, ask: Ask, memory: int) -> None:
+        partition = self._partition_of(ask.application)
+        ask.least_memory = memory
+        partition.multiplied[ask.application] = None
+        partition.resizing.refit(ask)
 
     def at_boundary(self, allocation: Allocation) -> bool:
         """Notes that a task has ended in the slot, and says whether it is now recalled."""
@@ -166,6 +226,9 @@ class RMProxy:
 
         It costs next to nothing when nothing has changed.
         """
+        while self._restored:
+            if (allocation := self._restored.pop()).live:
+                self._partition_of(allocation.application).resizing.resume(allocation)
         for partition in self.partitions.values():
             limit -= partition.schedule(limit)
         decisions, self._outlet.decisions = self._outlet.decisions, []
@@ -201,13 +264,17 @@ class RMProxy:
         ask = min(pending, key=lambda ask: (ask.held_back, -ask.terms.priority, ask.serial), default=None)
         return explain.why_waiting(ask, self._partition_of(application)) if ask else None
 
+    def why_growth_waits(self, application: Application) -> Explanation | None:
+        return explain.why_growth_waits(application)
+
     def _partition_of(self, application: Application) -> Partition:
         return self.partitions[application.partition]
 
     def _configure_cluster(self, cluster: str) -> None:
         own = cluster == self.cluster_id
         config = self.config or (ONE_FAIR_QUEUE if own else QUEUE_PER_NAMESPACE)
-        wanted = {f"[{cluster}]{each.name}": each for each in config.partitions}
+        partitions = map(for_taskmanagers, config.partitions) if own and self.config else config.partitions
+        wanted = {f"[{cluster}]{each.name}": each for each in partitions}
         for name, partition in list(self.partitions.items()):
             if partition.cluster == cluster and name not in wanted:
                 self._shut_down(partition)

@@ -9,9 +9,11 @@ from typing import Final
 
 from jobmanager.core.books import Books
 from jobmanager.core.containers import Tally
+from jobmanager.core.devices import is_gpu, seats
 from jobmanager.core.objects import Allocation, Ask
 from jobmanager.core.pools import Node, Pool
 from jobmanager.core.queues import Queue
+from slotyard.resources import GPUS
 
 SOON: Final = 5.0
 """A slot whose tasks take fewer seconds than this is recalled first, and has this long to come back."""
@@ -170,22 +172,43 @@ class Search:
             if each.releasing or each in taken or each in self._plan.victims:
                 continue
             self.work += 1
-            wanted = {name for pool, name in left if each.granted[name] and each in pool.allocations}
+            wanted = {
+                GPUS if is_gpu(name) else name
+                for pool, name in left
+                if each.granted[name] and each in pool.allocations
+            }
             if wanted and self._may_take(each, freed, wanted):
                 units.append(falls_with(each))
                 taken.update(units[-1])
                 freed.update(_freed_by(units[-1]))
-                if not (left := [key for key in left if freed[key] < deficits[key]]):
+                if not (left := [key for key in left if not self._is_met(key, deficits[key], freed, taken)]):
                     break
         if left:
             return None
         # A large victim may have made an earlier one needless.
         for unit in units[-2::-1]:
             without = freed - _freed_by(unit)
-            if all(without[key] >= amount for key, amount in deficits.items()):
+            rest = taken.difference(unit)
+            if all(self._is_met(key, amount, without, rest) for key, amount in deficits.items()):
                 units.remove(unit)
-                freed = without
+                freed, taken = without, rest
         return [each for unit in units for each in unit]
+
+    def _is_met(
+        self, key: tuple[Pool, str], deficit: int, freed: Counter[tuple[Pool, str]], taken: set[Allocation]
+    ) -> bool:
+        """Shares of different GPUs do not add up."""
+        pool, name = key
+        if isinstance(pool, Node) and pool.devices and is_gpu(name):
+            gained = self._gpu_seats(pool, name, taken) - self._gpu_seats(pool, name, set())
+            return gained * self._need[name] >= deficit
+        return freed[key] >= deficit
+
+    def _gpu_seats(self, node: Node, name: str, taken: set[Allocation]) -> int:
+        gone = {
+            each for each in node.allocations if each.releasing or each in taken or each in self._plan.victims
+        }
+        return seats(node.devices, name, self._need[name], gone)
 
     def _may_take(
         self, allocation: Allocation, freed: Counter[tuple[Pool, str]], wanted: Collection[str] | None
@@ -244,7 +267,10 @@ class Search:
             gathering = None
         deficits = {}
         for name, amount in self._need.items():
-            room = pool.coming(name) + self._plan.freed[pool, name]
+            if isinstance(pool, Node) and pool.devices and is_gpu(name):
+                room = self._gpu_seats(pool, name, set()) * amount - pool.promised[name]
+            else:
+                room = pool.coming(name) + self._plan.freed[pool, name]
             if (deficit := amount * members - room + (gathering.holds[pool][name] if gathering else 0)) > 0:
                 deficits[pool, name] = deficit
         return deficits

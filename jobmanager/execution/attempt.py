@@ -17,6 +17,7 @@ class Execution:
         "callee",
         "failures",
         "losses",
+        "memory",
         "state",
         "subtask",
         "timestamps",
@@ -40,6 +41,8 @@ class Execution:
         """Earlier attempts that failed, which use up retries."""
         self.losses = 0
         """Earlier attempts that lost their node, which do not."""
+        self.memory = 0
+        """What its slot must have, since an earlier attempt ran out of less."""
         self.withdrawn = False
         """Its client wants it cancelled, provided that it has not started."""
 
@@ -56,6 +59,7 @@ class Detail:
     logged: bool = False
     unstarted: bool = False
     blob_bytes: int = 0
+    memory_limit: int = 0
 
 
 class EndedAttempt(NamedTuple):
@@ -75,3 +79,7 @@ class EndedAttempt(NamedTuple):
     stderr: str
     started: float | None
     ended: float
+    peak_memory: int | None = None
+    cpu_seconds: float | None = None
+    next_memory: int = 0
+    """What the next attempt is to have, where that is more than the job asks for."""

@@ -37,7 +37,7 @@ class VertexPlan:
 
 @dataclass(frozen=True, slots=True)
 class JobLabel:
-    """What listings show of a job that never changes."""
+    """What listings show of a job. Only a resize changes it, and then it overrides the job's spec."""
 
     name: str
     user: str
@@ -49,6 +49,11 @@ class JobLabel:
     groups: tuple[str, ...] = ()
     priority: int = 0
     gang: int = 0
+    parallelism: int = 0
+    time_limit: float = 0
+    memory_max: int = 0
+    gpu_type: str = ""
+    multiplier: float = 0
     bound_to: int = 0
     """The shim's allocation that it runs in, or 0."""
     application: str = ""

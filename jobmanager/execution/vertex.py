@@ -91,6 +91,7 @@ class ExecutionJobVertex:
             ended.subtask, attempt, ended.arguments, ended.callee, at
         )
         execution.failures, execution.losses = ended.failures, ended.losses
+        execution.memory = ended.memory
         self.counts[ended.state] -= 1
         self.counts[TaskState.CREATED] += 1
         return execution
@@ -128,7 +129,12 @@ class ExecutionJobVertex:
 
     def next_must_run_alone(self) -> bool:
         """A task that has lost a node may be what killed it, so none is queued with it."""
-        return bool(self._ready) and next(iter(self._ready.values())).losses > 0
+        return bool(self._ready) and (next(iter(self._ready.values())).losses > 0 or self.next_memory > 0)
+
+    @property
+    def next_memory(self) -> int:
+        """What the slot of the first task in line must have."""
+        return next(iter(self._ready.values())).memory if self._ready else 0
 
     def take(self, count: int, byte_budget: int) -> list[Execution]:
         """Takes up to `count` waiting attempts out of the line, and stops once they pass the budget."""
@@ -137,7 +143,7 @@ class ExecutionJobVertex:
         batch: list[Execution] = []
         callee = None
         for execution in self._ready.values():
-            if len(batch) == count or byte_budget <= 0 or execution.losses:
+            if len(batch) == count or byte_budget <= 0 or execution.losses or execution.memory:
                 break
             batch.append(execution)
             byte_budget -= len(execution.arguments or b"")

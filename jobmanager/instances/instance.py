@@ -43,6 +43,13 @@ class Hardware:
 
 
 @dataclass(frozen=True, slots=True)
+class Gpu:
+    id: str
+    type: str = ""
+    memory: int = 0
+
+
+@dataclass(frozen=True, slots=True)
 class Registration:
     """What a TaskManager says about itself."""
 
@@ -53,6 +60,9 @@ class Registration:
     incarnation: str
     """Tells one process from another of the same name."""
     directory: str = ""
+    gpus: tuple[Gpu, ...] = ()
+    """They are not in `capacity`."""
+    enforcement: str = ""
 
 
 @dataclass(slots=True, eq=False)

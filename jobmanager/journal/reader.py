@@ -10,8 +10,7 @@ from typing import NamedTuple
 from jobmanager.execution.attempt import EndedAttempt
 from jobmanager.execution.graph import JobSummary
 from jobmanager.instances.instance import InstanceId, Registration
-from jobmanager.journal.encoding import decode_registration, decode_summary
-from jobmanager.scheduling.records import Dispatched, SlotHeld
+from jobmanager.scheduling.records import Dispatched, SlotHeld, decode
 from jobmanager.scheduling.recovery import StoredJob
 
 
@@ -43,7 +42,7 @@ class JournalReader:
 
     def nodes(self) -> list[tuple[InstanceId, Registration]]:
         rows = self._db.execute("SELECT instance, registration FROM nodes")
-        return [(InstanceId(instance), decode_registration(data)) for instance, data in rows]
+        return [(InstanceId(instance), decode(data, Registration)) for instance, data in rows]
 
     def documents(self, kind: str) -> dict[str, bytes]:
         """By key, in the order in which they were first stored."""
@@ -59,7 +58,7 @@ class JournalReader:
         query = "SELECT id, summary, spec FROM jobs JOIN specs ON job = id WHERE ended IS NULL ORDER BY id"
         unfinished = f"SELECT * {_ATTEMPTS} AND state != 'FINISHED' ORDER BY subtask, number"
         for job, encoded, spec in rows(query):
-            summary = decode_summary(encoded)
+            summary = decode(encoded, JobSummary)
             yield StoredJob(
                 summary,
                 spec,
@@ -77,7 +76,7 @@ class JournalReader:
 
     def summary(self, job: int) -> JobSummary | None:
         row = self._db.execute("SELECT summary FROM jobs WHERE id = ?", (job,)).fetchone()
-        return decode_summary(row[0]) if row else None
+        return decode(row[0], JobSummary) if row else None
 
     def latest_ended(
         self, count: int, wanted: Callable[[JobSummary], bool] = lambda _: True
@@ -85,7 +84,7 @@ class JournalReader:
         query = "SELECT summary FROM jobs WHERE ended IS NOT NULL ORDER BY ended DESC"
         # A cursor that is left half read would pin this connection to an old snapshot.
         with closing(self._db.execute(query)) as rows:
-            return list(islice(filter(wanted, (decode_summary(data) for (data,) in rows)), count))
+            return list(islice(filter(wanted, (decode(data, JobSummary) for (data,) in rows)), count))
 
     def spec(self, job: int) -> bytes | None:
         row = self._db.execute("SELECT spec FROM specs WHERE job = ?", (job,)).fetchone()

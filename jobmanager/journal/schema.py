@@ -24,7 +24,7 @@ CREATE TABLE forgotten (job INTEGER PRIMARY KEY);
 
 CREATE TABLE slots (
     allocation INTEGER PRIMARY KEY, job INTEGER NOT NULL, vertex INTEGER NOT NULL, node TEXT NOT NULL,
-    charged INTEGER NOT NULL
+    charged INTEGER NOT NULL, size BLOB NOT NULL
 );
 CREATE INDEX slots_by_job ON slots (job);
 CREATE INDEX slots_by_node ON slots (node);
@@ -35,7 +35,7 @@ CREATE TABLE dispatched (
 CREATE TABLE attempts (
     job INTEGER, vertex INTEGER, subtask INTEGER, number INTEGER, state TEXT NOT NULL, final INTEGER NOT NULL,
     node TEXT NOT NULL, reason TEXT NOT NULL, message TEXT NOT NULL, exit_code INTEGER, stderr TEXT NOT NULL,
-    started REAL, ended REAL NOT NULL,
+    started REAL, ended REAL NOT NULL, peak_memory INTEGER, cpu_seconds REAL, next_memory INTEGER NOT NULL,
     PRIMARY KEY (job, vertex, subtask, number)
 ) WITHOUT ROWID;
 -- `serial` is the order in which logs became complete, which is how a follower keeps its place.

@@ -9,7 +9,6 @@ from pathlib import Path
 from typing import Final, assert_never
 
 from jobmanager.journal import schema
-from jobmanager.journal.encoding import encode
 from jobmanager.scheduling import records
 from slotyard import limits
 from slotyard.errors import Refused
@@ -122,7 +121,7 @@ class JournalWriter:
         match record:
             case records.AttemptsEnded():
                 self._db.executemany(
-                    "REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?)", record.attempts
+                    "REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)", record.attempts
                 )
             case records.LogWritten():
                 run("REPLACE INTO logs VALUES (NULL,?,?,?,?,?)", record)
@@ -131,7 +130,7 @@ class JournalWriter:
             case records.Undispatched():
                 run("DELETE FROM dispatched WHERE job = ? AND vertex = ? AND subtask = ?", record)
             case records.SlotHeld():
-                run("REPLACE INTO slots VALUES (?,?,?,?,?)", record)
+                run("REPLACE INTO slots VALUES (?,?,?,?,?,?)", record)
                 self._write(records.AllocationIssued(record.allocation))
             case records.AllocationIssued():
                 run("UPDATE cluster SET last_allocation = max(last_allocation, ?)", (record.allocation,))
@@ -143,7 +142,10 @@ class JournalWriter:
                 self._write_change(record)
             case records.NodeRegistered():
                 name = record.registration.location.resource_id
-                run("REPLACE INTO nodes VALUES (?,?,?)", (name, record.instance, encode(record.registration)))
+                run(
+                    "REPLACE INTO nodes VALUES (?,?,?)",
+                    (name, record.instance, records.encode(record.registration)),
+                )
             case records.NodeLost():
                 run("DELETE FROM nodes WHERE name = ?", (record.name,))
                 run("DELETE FROM slots WHERE node = ?", (record.name,))
@@ -161,7 +163,7 @@ class JournalWriter:
     def _write_submission(self, record: records.JobSubmitted) -> None:
         job = record.summary
         self._db.execute(
-            "INSERT INTO jobs VALUES (?, NULL, ?, ?)", (job.id, sum(job.tasks.values()), encode(job))
+            "INSERT INTO jobs VALUES (?, NULL, ?, ?)", (job.id, sum(job.tasks.values()), records.encode(job))
         )
         self._db.execute("INSERT INTO specs VALUES (?,?)", (job.id, record.spec))
         self._db.execute("UPDATE cluster SET last_job = ?", (job.id,))
@@ -170,7 +172,7 @@ class JournalWriter:
 
     def _write_change(self, record: records.JobChanged) -> None:
         job = record.summary
-        self._db.execute("UPDATE jobs SET summary = ? WHERE id = ?", (encode(job), job.id))
+        self._db.execute("UPDATE jobs SET summary = ? WHERE id = ?", (records.encode(job), job.id))
         if job.state in ENDED:
             order = "SELECT coalesce(max(ended), 0) + 1 FROM jobs"
             self._db.execute(f"UPDATE jobs SET ended = ({order}) WHERE id = ?", (job.id,))

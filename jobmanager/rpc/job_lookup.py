@@ -1,7 +1,10 @@
-"""Finds a job's plan and its tasks, whether the job is in memory or only in the journal."""
+"""Finds an application, or a job's plan and tasks whether the job is in memory or only in the journal."""
 
 import asyncio
+from difflib import get_close_matches
 
+from jobmanager.core.objects import Application, ApplicationId
+from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.rpc.specs import plan_stored
 from jobmanager.runtime import Runtime
@@ -33,3 +36,15 @@ def find_subtask(job: int, plan: JobPlan, task: pb.TaskSelector) -> int:
         first, last = vertex.indexes[0], vertex.indexes[len(vertex.indexes) - 1]
         raise NotFound(f"job {job} has no task {task.index}; its first is {first} and its last is {last}")
     return subtask
+
+
+def find_application(rm: RMProxy, application_id: str, partition: str) -> Application:
+    """With no partition, the first that has the id, starting with the JobManager's own."""
+    partitions = (rm.home, *rm.partitions.values())
+    live = (each.applications.by_id.get(ApplicationId(application_id)) for each in partitions)
+    for application in (*filter(None, live), *reversed(rm.ended)):
+        if application.id == application_id and partition in ("", application.partition):
+            return application
+    known, shown = list(rm.home.applications.by_id)[:1000], application_id[:256]
+    guess = "".join(f' (did you mean "{each}"?)' for each in get_close_matches(shown, known, 1))
+    raise NotFound(f"there is no application {shown!r}{guess}\n`slotyard apps` lists them")

@@ -16,6 +16,7 @@ from jobmanager.rpc.contexts import Call, as_status
 from jobmanager.rpc.job_lookup import find_plan, find_subtask, stored_spec
 from jobmanager.rpc.log_reading import read_logs
 from jobmanager.rpc.node_links import NodeLinks
+from jobmanager.rpc.resizes_service import ResizesService
 from jobmanager.rpc.task_listing import list_tasks
 from jobmanager.rpc.waits import TimedCall, Waits
 from jobmanager.runtime import Runtime
@@ -36,7 +37,8 @@ _JOBS_PER_PAGE: Final = 50
 class JobsService(jobs_pb2_grpc.JobsServicer):
     """Every reply about a job waits for the journal, so that no client sees what a crash could undo."""
 
-    def __init__(self, runtime: Runtime, links: NodeLinks, waits: Waits) -> None:
+    def __init__(self, runtime: Runtime, links: NodeLinks, waits: Waits, resizes: ResizesService) -> None:
+        self._resizes = resizes
         self._runtime = runtime
         self._dispatcher = runtime.dispatcher
         self._links = links
@@ -77,7 +79,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
             if summary.tasks.keys() <= {TaskState.FINISHED}:
                 raise Refused(f"job {job} has no failed or cancelled task")
             spec = await asyncio.to_thread(
-                specs.spec_for_retry, await stored_spec(self._runtime, job), finished, request
+                specs.spec_for_retry, await stored_spec(self._runtime, job), summary.label, finished, request
             )
             plan = await asyncio.to_thread(
                 specs.plan_new, spec, summary.label.user, job, summary.label.groups
@@ -150,6 +152,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                     else:
                         job.cancel_tasks([subtask], now)
             return await self._status(request.id)
+
+    async def ResizeJob(self, request: pb.ResizeJobRequest, context: Call) -> pb.ResizeResponse:
+        async with as_status(context):
+            return await self._resizes.resize_job(request)
 
     async def ExplainJob(self, request: pb.GetJobRequest, context: Call) -> pb.Explanation:
         async with as_status(context):

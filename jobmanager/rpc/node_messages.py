@@ -3,11 +3,18 @@
 from collections.abc import Sequence
 
 from jobmanager.execution.attempt import Detail
-from jobmanager.instances.instance import Hardware, Location, Registration
+from jobmanager.instances.instance import Gpu, Hardware, Location, Registration
 from jobmanager.scheduling import events
-from jobmanager.scheduling.gateway import CancelTasks, Instruction, LeasePort, SubmitTasks
+from jobmanager.scheduling.gateway import (
+    CancelTasks,
+    Instruction,
+    LeasePort,
+    ResizeSlot,
+    SetTimeLimit,
+    SubmitTasks,
+)
 from slotyard.errors import InvalidRequest
-from slotyard.resources import VCORE
+from slotyard.resources import GPUS, VCORE, Resources
 from slotyard.wire.checks import check_name, check_resources
 from slotyard.wire.v1 import calls_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
@@ -18,7 +25,9 @@ def registration_from(request: pb.RegisterTaskManagerRequest) -> Registration:
     where, hardware = request.location, request.hardware
     check_name("the node's name", where.resource_id)
     check_resources(request.slots)
-    capacity = resources_from_wire(request.slots)
+    capacity = Resources({**resources_from_wire(request.slots), GPUS: 0})
+    for gpu in request.gpus:
+        check_name("a GPU's id and type", gpu.id + gpu.type)
     if not where.resource_id or not request.incarnation or not capacity[VCORE]:
         raise InvalidRequest("a TaskManager needs a resource id, an incarnation and some CPUs")
     return Registration(
@@ -28,6 +37,8 @@ def registration_from(request: pb.RegisterTaskManagerRequest) -> Registration:
         dict(request.labels),
         request.incarnation,
         request.directory,
+        tuple({each.id: Gpu(each.id, each.type, each.memory) for each in request.gpus}.values()),
+        request.enforcement,
     )
 
 
@@ -48,6 +59,15 @@ def event_from(item: pb.ReportItem, clock_offset: float) -> events.NodeEvent:
         case "port_leased":
             lease = item.port_leased
             return events.PortLeased(lease.allocation, lease.port, lease.address, lease.error)
+        case "slot_resized":
+            answer = item.slot_resized
+            return events.SlotResized(
+                answer.allocation, answer.generation, resources_from_wire(answer.granted), answer.refusal
+            )
+        case "memory_short":
+            return events.MemoryShort(item.memory_short.allocation, item.memory_short.limit)
+        case "foreign_gpus":
+            return events.ForeignGpus(item.foreign_gpus.ids[:])
         case "leaving":
             return events.Leaving()
         case other:
@@ -65,7 +85,7 @@ def outcomes_from(message: pb.Outcomes, clock_offset: float) -> events.Outcomes:
     if (
         not count
         or not count == len(message.started) == len(message.ended)
-        or len(message.values) not in (0, count)
+        or not {len(message.values), len(message.peak_memory), len(message.cpu_seconds)} <= {0, count}
     ):
         raise InvalidRequest("a report's columns differ in length")
     details = (
@@ -82,6 +102,8 @@ def outcomes_from(message: pb.Outcomes, clock_offset: float) -> events.Outcomes:
         clock_offset,
         message.values[:],
         details,
+        message.peak_memory[:],
+        message.cpu_seconds[:],
     )
 
 
@@ -96,6 +118,7 @@ def _detail_from(message: calls_pb2.OutcomeDetail) -> Detail:
         message.logged,
         message.unstarted,
         message.blob_bytes,
+        message.memory_limit,
     )
 
 
@@ -109,6 +132,17 @@ def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
         item.cancel_tasks.subtasks.extend(instruction.subtasks)
         item.cancel_tasks.stop_running = instruction.stop_running
         item.cancel_tasks.reason, item.cancel_tasks.message = instruction.reason, instruction.message
+    elif isinstance(instruction, ResizeSlot):
+        item.resize_slot.allocation, item.resize_slot.generation = (
+            instruction.allocation,
+            instruction.generation,
+        )
+        item.resize_slot.granted.CopyFrom(resources_to_wire(instruction.granted))
+    elif isinstance(instruction, SetTimeLimit):
+        item.set_time_limit.allocation, item.set_time_limit.seconds = (
+            instruction.allocation,
+            instruction.seconds,
+        )
     elif isinstance(instruction, LeasePort):
         item.lease_port = instruction.allocation
     else:
@@ -126,7 +160,13 @@ def _fill_submit(submit: pb.SubmitTasks, instruction: SubmitTasks) -> int:
     if slot := instruction.slot:
         submit.slot.CopyFrom(
             pb.SlotDescriptor(
-                job=slot.job, granted=resources_to_wire(slot.granted), vertex=slot.vertex, env=slot.env
+                job=slot.job,
+                granted=resources_to_wire(slot.granted),
+                vertex=slot.vertex,
+                env=slot.env,
+                devices=slot.devices,
+                time_limit=slot.time_limit,
+                unlimited_cpu=slot.unlimited_cpu,
             )
         )
         size += len(slot.vertex)

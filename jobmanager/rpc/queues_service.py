@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Mapping
-from difflib import get_close_matches
 from typing import Final
 
 import grpc
@@ -11,17 +10,17 @@ import structlog
 from jobmanager import stored_config
 from jobmanager.core.config import ONE_FAIR_QUEUE
 from jobmanager.core.explain import Explanation
-from jobmanager.core.objects import Application, ApplicationId
+from jobmanager.core.objects import Application
 from jobmanager.core.partition import Partition
 from jobmanager.core.queues import Queue
 from jobmanager.core.states import ApplicationState
 from jobmanager.execution.plan import JobId
 from jobmanager.rpc.contexts import Call, as_status
+from jobmanager.rpc.job_lookup import find_application
 from jobmanager.rpc.si_registrations import ResourceManagers
 from jobmanager.rpc.views import allocation_status
 from jobmanager.runtime import Runtime
-from slotyard.errors import NotFound
-from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.resources import GPUS, MEMORY, VCORE, Resources, named_in
 from slotyard.wire.v1 import jobs_pb2, queues_pb2_grpc
 from slotyard.wire.v1 import queues_pb2 as pb
 from slotyard.wire.values import resources_to_wire, timestamp
@@ -60,14 +59,14 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
     async def GetApplication(self, request: pb.GetApplicationRequest, context: Call) -> pb.Application:
         async with as_status(context):
             await self._runtime.durable()
-            return self._application_status(self._find(request))
+            return self._application_status(find_application(self._rm, request.id, request.partition))
 
     async def ExplainApplication(
         self, request: pb.GetApplicationRequest, context: Call
     ) -> jobs_pb2.Explanation:
         async with as_status(context):
             await self._runtime.durable()
-            explanation = self._explain(self._find(request))
+            explanation = self._explain(find_application(self._rm, request.id, request.partition))
             return jobs_pb2.Explanation(reason=explanation.reason, message=explanation.message)
 
     async def GetConfig(self, request: pb.GetConfigRequest, context: Call) -> pb.Config:
@@ -117,21 +116,12 @@ class QueuesService(queues_pb2_grpc.QueuesServicer):
             yield from partition.applications.by_id.values()
         yield from reversed(self._rm.ended)
 
-    def _find(self, request: pb.GetApplicationRequest) -> Application:
-        live = (each.applications.by_id.get(ApplicationId(request.id)) for each in self._partitions())
-        for application in (*filter(None, live), *reversed(self._rm.ended)):
-            if application.id == request.id and request.partition in ("", application.partition):
-                return application
-        known = [each.id for each in list(self._rm.home.applications.by_id.values())[:1000]]
-        guess = "".join(
-            f' (did you mean "{each}"?)' for each in get_close_matches(request.id[:256], known, 1)
-        )
-        raise NotFound(f"there is no application {request.id[:256]!r}{guess}\n`slotyard apps` lists them")
-
     def _explain(self, application: Application) -> Explanation:
         if job := self._runtime.dispatcher.jobs.get(JobId(application.submission.job)):
             return job.explain()
-        if not application.ended and (explanation := self._rm.why_waiting(application)):
+        if not application.ended and (
+            explanation := self._rm.why_growth_waits(application) or self._rm.why_waiting(application)
+        ):
             return explanation
         cause = f": {_message(application)}" if application.message else ", and waits for nothing"
         return Explanation("not-waiting", f"the application is {application.state}{cause}")
@@ -170,7 +160,6 @@ def _queue_status(queue: Queue, partition: Partition) -> pb.Queue:
     borrowed = {
         name: max(0, amount - queue.guaranteed.get(name, 0)) for name, amount in queue.allocated.items()
     }
-    named = {name: amount for name, amount in most.items() if name not in (VCORE, MEMORY)}
     return pb.Queue(
         name=queue.path,
         partition=partition.name,
@@ -181,7 +170,8 @@ def _queue_status(queue: Queue, partition: Partition) -> pb.Queue:
         max=pb.Maximum(
             cpus=most[VCORE] / 1000 if VCORE in most else None,
             memory=_clamped(most).get(MEMORY),
-            named=_clamped(named),
+            gpus=most[GPUS] / 1000 if GPUS in most else None,
+            named=_clamped(named_in(most)),
         ),
         allocated=_to_wire(queue.allocated),
         pending=_to_wire(queue.pending),

@@ -174,6 +174,10 @@ class ResourceManager:
         if not 1 <= count <= ALLOCATIONS_PER_ASK:
             raise InvalidRequest(f"maxAllocations is {count:,}, and must be 1 to {ALLOCATIONS_PER_ASK:,}")
         terms = si_messages.terms_from(message, message.resourceAsk, message.tags)
+        if self.own_cluster:
+            terms = self._dispatcher.home_shim.as_resized(
+                application, key, si_messages.on_taskmanagers(terms)
+            )
         self._rm.ask(application, key, terms, count)
         if self.own_cluster:
             pending = {queue.path: dict(queue.pending) for queue in application.queue.lineage}

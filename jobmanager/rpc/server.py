@@ -9,6 +9,7 @@ from jobmanager.rpc.calls_service import CallsService
 from jobmanager.rpc.jobs_service import JobsService
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.queues_service import QueuesService
+from jobmanager.rpc.resizes_service import ResizesService
 from jobmanager.rpc.scheduler_service import SchedulerService
 from jobmanager.rpc.shim_service import add_shim_services
 from jobmanager.rpc.si_registrations import ResourceManagers
@@ -21,6 +22,7 @@ from slotyard.wire.v1 import (
     calls_pb2_grpc,
     jobs_pb2_grpc,
     queues_pb2_grpc,
+    resizes_pb2_grpc,
     si_pb2_grpc,
     taskmanagers_pb2_grpc,
 )
@@ -30,18 +32,20 @@ _PUBLIC = (
     "slotyard.v1.Blobs",
     "slotyard.v1.Queues",
     "slotyard.v1.Manifests",
+    "slotyard.v1.Resizes",
     "si.v1.Scheduler",
 )
 
 
 async def build_server(runtime: Runtime, links: NodeLinks, token: str) -> grpc.aio.Server:
     server = guarded_server(lambda: token)
-    waits = Waits(runtime)
-    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, links, waits), server)
+    waits, managers = Waits(runtime), ResourceManagers(runtime)
+    resizes = ResizesService(runtime, managers)
+    jobs_pb2_grpc.add_JobsServicer_to_server(JobsService(runtime, links, waits, resizes), server)
     blobs_pb2_grpc.add_BlobsServicer_to_server(BlobsService(runtime), server)
     calls_pb2_grpc.add_CallsServicer_to_server(CallsService(runtime, waits), server)
     taskmanagers_pb2_grpc.add_TaskManagersServicer_to_server(TaskManagersService(runtime, links), server)
-    managers = ResourceManagers(runtime)
+    resizes_pb2_grpc.add_ResizesServicer_to_server(resizes, server)
     si_pb2_grpc.add_SchedulerServicer_to_server(SchedulerService(runtime, managers), server)
     queues_pb2_grpc.add_QueuesServicer_to_server(QueuesService(runtime, managers), server)
     await add_shim_services(runtime, server)

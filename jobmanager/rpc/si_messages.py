@@ -2,11 +2,14 @@
 
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import lru_cache
 from typing import Final, TypeAlias
 
 from jobmanager.core.config import DEFAULT_PARTITION
 from jobmanager.core.decisions import Cause
+from jobmanager.core.devices import is_gpu
+from jobmanager.core.gpu_quotas import in_thousandths
 from jobmanager.core.names import printable, quoted
 from jobmanager.core.objects import Allocation, ApplicationId, Shape, Submission, Terms
 from jobmanager.core.partition import Partition
@@ -15,7 +18,7 @@ from jobmanager.core.rmproxy import RMProxy
 from jobmanager.rpc.specs import check_identity
 from slotyard import limits
 from slotyard.errors import InvalidRequest
-from slotyard.resources import Resources
+from slotyard.resources import GPU_NAMES, GPU_TYPE, Resources
 from slotyard.wire.checks import check_name
 from slotyard.wire.v1 import si_pb2 as pb
 
@@ -34,6 +37,7 @@ TAG_CHARACTERS: Final = limits.MIB
 
 _PLACEHOLDER_SECONDS: Final = 900
 _REQUIRE: Final = "slotyard/require/"
+_MULTIPLIER: Final = "application.resource.multiplier"
 _CACHED_BYTES: Final = 512
 
 
@@ -110,13 +114,32 @@ def submission_from(message: pb.AddApplicationRequest, own_cluster: bool, at: fl
     timeout = max(0, message.executionTimeoutMilliSeconds) / 1000 or _PLACEHOLDER_SECONDS
     created = tags.get("yunikorn.apache.org/creationTime", "")
     age = max(0, at - int(created)) if created.isdecimal() and len(created) < 19 else 0
+    total = resources_from(message.placeholderAsk)
     return Submission(
         ApplicationId(message.applicationID),
         Applicant(message.ugi.user, tuple(message.ugi.groups), message.queueName, tags),
         at,
-        placeholder_ask=resources_from(message.placeholderAsk),
+        placeholder_ask=Resources(in_thousandths(total)) if own_cluster else total,
         placeholder_timeout=max(0, timeout - age),
         hard=message.gangSchedulingStyle == "Hard",
+        multiplier=_multiplier_from(tags.get(_MULTIPLIER, "")),
+    )
+
+
+def on_taskmanagers(terms: Terms) -> Terms:
+    if any(name.startswith(GPU_TYPE) for name in terms.shape.resources):
+        raise InvalidRequest(f"a resource's name must not start with {GPU_TYPE}")
+    return terms._replace(
+        shape=terms.shape._replace(resources=Resources(in_thousandths(terms.shape.resources)))
+    )
+
+
+def _multiplier_from(text: str) -> float:
+    with suppress(ValueError):
+        if not text or 1 <= float(text) <= limits.MULTIPLIER:
+            return float(text or 0)
+    raise InvalidRequest(
+        f"{_MULTIPLIER} is {quoted(text)}, and must be a number from 1 to {limits.MULTIPLIER}"
     )
 
 
@@ -160,5 +183,8 @@ def add_allocation(response: pb.AllocationResponse, allocation: Allocation, uuid
         placeholder=ask.terms.placeholder,
     )
     quantities = message.resourcePerAlloc.resources
-    for name, amount in allocation.granted.items():
-        quantities[name].value = amount
+    for name, amount in allocation.in_force.items():
+        if allocation.devices and is_gpu(name):
+            quantities[GPU_NAMES[0]].value = len(allocation.devices)
+        else:
+            quantities[name].value = amount

@@ -12,7 +12,15 @@ from slotyard.indexes import Indexes
 from slotyard.resources import VCORE, Resources
 from slotyard.wire.checks import check_name, check_spec, indexes_of
 from slotyard.wire.v1 import jobs_pb2 as pb
-from slotyard.wire.values import range_to_wire, readable, resources_from_wire, seconds_of, unescape
+from slotyard.wire.values import (
+    duration,
+    range_to_wire,
+    readable,
+    resources_from_wire,
+    resources_to_wire,
+    seconds_of,
+    unescape,
+)
 
 _SHOWN_COMMAND_CHARACTERS: Final = 4096
 
@@ -60,6 +68,11 @@ def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[st
         retry_of=retry_of,
         groups=tuple(groups),
         priority=spec.priority,
+        parallelism=vertex.throttle,
+        time_limit=seconds_of(vertex.ending.time_limit),
+        memory_max=vertex.memory_max,
+        gpu_type=vertex.gpu_type,
+        multiplier=spec.multiplier,
         gang=vertex.gang.size,
     )
     return _plan(spec, label)
@@ -70,7 +83,9 @@ def plan_stored(spec: bytes, label: JobLabel) -> JobPlan:
     return _plan(pb.JobSpec.FromString(spec), label)
 
 
-def spec_for_retry(stored: bytes, finished: Sequence[int], request: pb.RetryJobRequest) -> pb.JobSpec:
+def spec_for_retry(
+    stored: bytes, label: JobLabel, finished: Sequence[int], request: pb.RetryJobRequest
+) -> pb.JobSpec:
     """The same job, with only the tasks that did not finish, under their own indexes. A gang runs whole."""
     spec = pb.JobSpec.FromString(stored)
     spec.key = ""
@@ -85,8 +100,14 @@ def spec_for_retry(stored: bytes, finished: Sequence[int], request: pb.RetryJobR
         )
         vertex.array.CopyFrom(array)
     vertex.surroundings.append_output = True
+    vertex.resources.CopyFrom(resources_to_wire(Resources(label.resources)))
+    vertex.throttle = label.parallelism
+    if label.time_limit:
+        vertex.ending.time_limit.CopyFrom(duration(label.time_limit))
     if request.HasField("memory"):
         vertex.resources.memory = request.memory
+    if not 0 < vertex.resources.memory < vertex.memory_max:
+        vertex.memory_max = 0
     if request.HasField("time_limit"):
         vertex.ending.time_limit.CopyFrom(request.time_limit)
     return spec
@@ -97,12 +118,12 @@ def _plan(spec: pb.JobSpec, label: JobLabel) -> JobPlan:
     indexes = None if vertex.HasField("calls") else indexes_of(vertex)
     plan = VertexPlan(
         name=vertex.name or "main",
-        resources=_resources(vertex),
+        resources=Resources(label.resources),
         indexes=indexes,
         entries=_Entries(vertex.array.entries),
         require=frozenset(vertex.require.items()),
         one_per_node=vertex.gang.one_per_node,
-        throttle=vertex.throttle,
+        throttle=label.parallelism,
         retries=vertex.ending.retries,
         no_requeue=vertex.ending.no_requeue,
         idle_timeout=seconds_of(vertex.calls.idle_timeout),
@@ -112,7 +133,7 @@ def _plan(spec: pb.JobSpec, label: JobLabel) -> JobPlan:
 
 
 def _descriptor(vertex: pb.Vertex, indexes: Indexes | None) -> bytes:
-    shared = pb.Vertex(ending=vertex.ending, surroundings=vertex.surroundings)
+    shared = pb.Vertex(ending=vertex.ending, surroundings=vertex.surroundings, memory_max=vertex.memory_max)
     if indexes is None:
         shared.calls.CopyFrom(vertex.calls)
     else:

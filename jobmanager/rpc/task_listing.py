@@ -98,4 +98,6 @@ def _ended(attempt: EndedAttempt) -> pb.Task:
         message=attempt.message,
         started=None if attempt.started is None else timestamp(attempt.started),
         ended=timestamp(attempt.ended),
+        peak_memory=attempt.peak_memory,
+        cpu_seconds=attempt.cpu_seconds,
     )

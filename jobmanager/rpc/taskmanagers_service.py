@@ -109,6 +109,8 @@ class TaskManagersService(taskmanagers_pb2_grpc.TaskManagersServicer):
                     )
                 if item.HasField("held"):
                     account.held[item.held.allocation] = node_messages.attempts_from(item.held)
+                elif item.HasField("foreign_gpus"):
+                    account.foreign_gpus = item.foreign_gpus.ids[:]
                 else:
                     account.outcomes.append(node_messages.outcomes_from(item.outcomes, offset))
         raise InvalidRequest("the stream ended inside its opening account")

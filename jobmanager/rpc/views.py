@@ -2,16 +2,17 @@
 
 from typing import Final
 
+from jobmanager.core.devices import WHOLE
 from jobmanager.core.objects import Allocation
 from jobmanager.core.pools import Node
 from jobmanager.execution.graph import JobSummary
-from jobmanager.instances.instance import Instance
+from jobmanager.instances.instance import Instance, Registration
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_source import application_of
 from slotyard.durations import format_duration
-from slotyard.resources import VCORE, Resources
+from slotyard.resources import GPUS, VCORE, Resources
 from slotyard.wire.v1 import jobs_pb2 as pb
-from slotyard.wire.values import resources_to_wire, timestamp
+from slotyard.wire.values import duration, resources_to_wire, timestamp
 
 SKEW_WARNING_SECONDS: Final = 10
 
@@ -46,6 +47,10 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
         },
         retry_of=job.label.retry_of,
         priority=job.label.priority,
+        parallelism=job.label.parallelism,
+        time_limit=duration(job.label.time_limit) if job.label.time_limit else None,
+        memory_max=job.label.memory_max,
+        gpu_type=job.label.gpu_type,
         gang=job.label.gang,
         preemptions=job.preemptions,
         last_preemption=job.last_preemption,
@@ -66,7 +71,10 @@ def allocation_status(allocation: Allocation, uuid: str = "") -> pb.Allocation:
         id=uuid or str(allocation.id),
         node=allocation.node.id,
         requested=resources_to_wire(allocation.requested),
-        granted=resources_to_wire(allocation.granted),
+        granted=resources_to_wire(allocation.in_force),
+        wanted=resources_to_wire(allocation.wanted),
+        refusal=allocation.refusal,
+        devices=[device.id for device in allocation.devices],
     )
 
 
@@ -79,14 +87,16 @@ def node_status(instance: Instance, node: Node | None) -> pb.Node:
         warnings.append(
             f"its clock is {format_duration(abs(instance.clock_skew))} {direction} the JobManager's"
         )
-    reservations = [*node.promises, *filter(None, [node.gathering])] if node else []
+    waiting = [each.ask for each in node.reservations] + [each.ask for each in node.growing] if node else []
     idle = {name: max(0, node.free(name)) - max(0, node.room(name)) for name in node.limit} if node else {}
     return pb.Node(
         name=instance.name,
         state=instance.state,
         slots=instance.slots,
         free_slots=max(0, node.free(VCORE)) // 1000 if node and node.schedulable else 0,
-        capacity=resources_to_wire(registration.capacity),
+        capacity=resources_to_wire(
+            Resources({**registration.capacity, GPUS: WHOLE * len(registration.gpus)})
+        ),
         allocated=resources_to_wire(Resources(node.allocated if node else None)),
         hardware=pb.Hardware(
             cpu_cores=hardware.cpu_cores,
@@ -94,10 +104,22 @@ def node_status(instance: Instance, node: Node | None) -> pb.Node:
             free_memory=hardware.free_memory,
             platform=hardware.platform,
         ),
-        enforcement="none",
+        enforcement=registration.enforcement,
         labels=registration.labels,
         host=registration.location.fqdn,
         warnings=warnings,
         reserved=resources_to_wire(Resources(idle)),
-        reserved_for=dict.fromkeys(each.ask.application.id for each in reservations),
+        reserved_for=dict.fromkeys(each.application.id for each in waiting),
+        gpus=_gpus(registration, node),
     )
+
+
+def _gpus(registration: Registration, node: Node | None) -> list[pb.Gpu]:
+    listed = [pb.Gpu(id=each.id, type=each.type, memory=each.memory) for each in registration.gpus]
+    for gpu, device in zip(listed, node.devices if node else (), strict=False):
+        gpu.foreign = device.foreign
+        for holder, share in device.holders.items():
+            gpu.holders.add(
+                application=holder.application.id, user=holder.application.user, share=share / WHOLE
+            )
+    return listed

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from jobmanager.core.objects import Allocation
 from jobmanager.execution.attempt import Execution
 from jobmanager.execution.graph import ExecutionGraph
 from jobmanager.scheduling.events import Now
@@ -10,11 +11,13 @@ from jobmanager.scheduling.records import Dispatched, JournalBuffer
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_pool import SlotPool
 from slotyard import limits
+from slotyard.resources import MEMORY, VCORE
 from slotyard.states import TaskState
 
 
 class Deployer:
     def __init__(self, graph: ExecutionGraph, pool: SlotPool, journal: JournalBuffer) -> None:
+        self._graph = graph
         self._job = graph.id
         self._vertex = graph.vertex
         self._pool = pool
@@ -30,6 +33,11 @@ class Deployer:
             if vertex.next_must_run_alone():
                 if slot.executions:
                     return
+                if slot.allocation and slot.allocation.in_force[MEMORY] < self._pool.source.attainable(
+                    vertex.next_memory
+                ):
+                    self._pool.release(slot, now)
+                    continue
                 slot.stalled = True
             self.send(slot, vertex.take(min(room, share), limits.BATCH_BYTES), now)
             if not vertex.waiting:
@@ -75,9 +83,7 @@ class Deployer:
         self._vertex.transition(batch, TaskState.DEPLOYING, now.wall)
         shared = None
         if slot.opened_by is None:
-            shared = SlotDescriptor(
-                self._job, slot.allocation.granted, self._vertex.plan.descriptor, slot.env
-            )
+            shared = self._descriptor(slot, slot.allocation)
         serial = slot.gateway.send(
             SubmitTasks(
                 slot.id,
@@ -91,3 +97,15 @@ class Deployer:
         )
         if shared:
             slot.opened_by = serial
+
+    def _descriptor(self, slot: Slot, allocation: Allocation) -> SlotDescriptor:
+        label = self._graph.plan.label
+        return SlotDescriptor(
+            self._job,
+            allocation.in_force,
+            self._vertex.plan.descriptor,
+            slot.env,
+            [device.id for device in allocation.devices],
+            label.time_limit,
+            unlimited_cpu=bool(label.bound_to) and allocation.requested[VCORE] <= limits.LEAST_CPUS * 1000,
+        )

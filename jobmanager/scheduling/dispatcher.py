@@ -5,7 +5,8 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Final
 
-from jobmanager.core.decisions import Allocated, Decision, Recalled, Revoked, application_in
+from jobmanager.core.decisions import Allocated, Decision, Recalled, Resized, Revoked, application_in
+from jobmanager.core.devices import Device
 from jobmanager.core.objects import Allocation
 from jobmanager.core.pools import Node
 from jobmanager.core.rmproxy import RMProxy
@@ -18,20 +19,24 @@ from jobmanager.scheduling.bindings import Binding
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import (
     Account,
+    ForeignGpus,
     Freed,
     Heartbeat,
     Leaving,
+    MemoryShort,
     NodeEvent,
     Now,
     Outcomes,
     PortLeased,
     Returned,
+    SlotResized,
     Started,
 )
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
 from jobmanager.scheduling.home_shim import HomeShim
 from jobmanager.scheduling.records import JobSubmitted, NodeLost, NodeRegistered
 from jobmanager.scheduling.scheduler import DefaultScheduler
+from jobmanager.scheduling.slot_sizes import SlotSizes
 from jobmanager.scheduling.slot_source import BoundAllocation, OwnAsk, SlotSource, submission_of, terms_of
 from slotyard.labels import HOSTNAME
 
@@ -55,6 +60,7 @@ class Dispatcher:
         """They hear what the core decides for applications that are not jobs."""
         self.home_shim = HomeShim(self.context, self.jobs)
         self.bindings = self.home_shim.bindings
+        self._sizes = SlotSizes(self.context, self.jobs, self.bindings)
         self.gateways = self.context.gateways
         self.to_flush: dict[Gateway, None] = {}
         """Gateways that have gained instructions."""
@@ -87,6 +93,7 @@ class Dispatcher:
         self.instances.disconnect(instance, now.steady)
         self.instances.connect(instance, now.steady)
         gateway, slots = self.gateways[instance.name], self.context.slots_by_node[instance.name]
+        self.rm.set_foreign_devices(self.nodes[instance.name], account.foreign_gpus)
         outcomes: defaultdict[int, list[Outcomes]] = defaultdict(list)
         for batch in account.outcomes:
             outcomes[batch.attempts.allocation].append(batch)
@@ -125,6 +132,12 @@ class Dispatcher:
             case PortLeased() if (slot := slots.get(event.allocation)) and (gang := self.jobs[slot.job].gang):
                 gang.port_leased(event)
                 self.context.wake(slot.job)
+            case SlotResized() if slot := slots.get(event.allocation):
+                self._sizes.answered(slot, event, now)
+            case MemoryShort() if slot := slots.get(event.allocation):
+                self.jobs[slot.job].memory_short(slot, event.limit)
+            case ForeignGpus():
+                self.rm.set_foreign_devices(self.nodes[gateway.instance.name], event.ids)
             case Heartbeat():
                 self._check_slot_report(gateway, event, now)
             case Leaving():
@@ -147,7 +160,9 @@ class Dispatcher:
         if patient or not (cause := self.rm.why_no_node(terms)):
             return None
         for name, dead in self.instances.dead_hosts.items():
-            if Node(name, dead.registration.capacity, dead.registration.labels, "").could_run(terms.shape):
+            if Node(
+                name, dead.registration.capacity, dead.registration.labels, "", _devices_of(dead)
+            ).could_run(terms.shape):
                 cause += f"; {name} could {'help' if terms.gang else 'run it'}, but is down"
                 break
         return (
@@ -186,6 +201,7 @@ class Dispatcher:
         self._bury(now)
         self.context.woken.update(self._timed)
         self._review_due = True
+        self._sizes.tick(now)
         self.home_shim.end_unclaimed(now)
         for allocation in self.home_shim.overdue(now):
             self.home_shim.release(allocation, False, lambda: None, now)
@@ -225,6 +241,8 @@ class Dispatcher:
         if not application.submission.job:
             if application.partition == self.rm.home.name:
                 self.home_shim.hear(decision, now)
+                if isinstance(decision, Resized):
+                    self._sizes.changed(decision.allocation)
             for listener in self.shim_listeners:
                 listener(decision, now)
             return
@@ -237,6 +255,10 @@ class Dispatcher:
                     job.slot_opened_on(node.name, node.registration.directory)
             case Recalled() if job and decision.allocation.live:
                 job.pool.refile(job.pool.slots[decision.allocation.id], now)
+            case Resized(allocation) if job and allocation.live:
+                job.pool.record(job.pool.slots[allocation.id])
+                self._sizes.changed(allocation)
+                job.pool.refile(job.pool.slots[allocation.id], now)
             case Revoked() if job and decision.allocation.live:
                 job.preempt(job.pool.slots[decision.allocation.id], decision.message, now)
 
@@ -274,7 +296,9 @@ class Dispatcher:
         self.gateways[instance.name] = Gateway(instance, self.to_flush)
         self.context.slots_by_node[instance.name] = {}
         labels = {**instance.registration.labels, HOSTNAME: instance.name}
-        self.rm.add_node(self.rm.home, instance.name, instance.registration.capacity, labels)
+        self.rm.add_node(
+            self.rm.home, instance.name, instance.registration.capacity, labels, _devices_of(instance)
+        )
 
     def _on_instance(self, instance: Instance) -> None:
         # Only notes the change. Waiting tasks hear of it in the next step.
@@ -318,3 +342,7 @@ class Dispatcher:
         if gateway.confirm(report.follows, now.steady) > self.instances.heartbeat_timeout:
             # A deployment has timed out. The node's next account says which tasks to deploy again.
             self.disconnect(gateway.instance, now)
+
+
+def _devices_of(instance: Instance) -> list[Device]:
+    return [Device(each.id, each.type) for each in instance.registration.gpus]

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jobmanager.execution.attempt import Detail
+from slotyard.resources import Resources
 
 
 class Now(NamedTuple):
@@ -47,6 +48,32 @@ class Outcomes:
     """Turns `started` and `ended` into the JobManager's wall time."""
     values: Sequence[bytes] = ()
     details: Mapping[int, Detail] = field(default_factory=dict)
+    peak_memory: Sequence[int] = ()
+    cpu_seconds: Sequence[float] = ()
+
+    def usage(self, row: int) -> tuple[int | None, float | None]:
+        peak = self.peak_memory[row] if self.peak_memory else -1
+        cpu = self.cpu_seconds[row] if self.cpu_seconds else -1
+        return None if peak < 0 else peak, None if cpu < 0 else cpu
+
+
+@dataclass(frozen=True, slots=True)
+class SlotResized:
+    allocation: int
+    generation: int
+    granted: Resources
+    refusal: str = ""
+
+
+@dataclass(frozen=True, slots=True)
+class MemoryShort:
+    allocation: int
+    limit: int
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignGpus:
+    ids: Sequence[str]
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,6 +107,18 @@ class Account:
 
     held: dict[int, Attempts] = field(default_factory=dict)
     outcomes: list[Outcomes] = field(default_factory=list)
+    foreign_gpus: Sequence[str] = ()
 
 
-NodeEvent = Started | Returned | Outcomes | Freed | Heartbeat | PortLeased | Leaving
+NodeEvent = (
+    Started
+    | Returned
+    | Outcomes
+    | Freed
+    | Heartbeat
+    | PortLeased
+    | SlotResized
+    | MemoryShort
+    | ForeignGpus
+    | Leaving
+)

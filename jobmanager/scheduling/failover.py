@@ -9,6 +9,7 @@ from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.ledger import End, Ledger
 from jobmanager.scheduling.records import JobChanged, Undispatched
+from jobmanager.scheduling.slot_source import SlotSource
 from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard import limits
 from slotyard.attempt_id import attempt_number
@@ -21,8 +22,14 @@ class Failover:
     """Every method takes attempts that are on no slot."""
 
     def __init__(
-        self, graph: ExecutionGraph, strategy: SchedulingStrategy, ledger: Ledger, context: Context
+        self,
+        graph: ExecutionGraph,
+        strategy: SchedulingStrategy,
+        ledger: Ledger,
+        context: Context,
+        source: SlotSource,
     ) -> None:
+        self._source = source
         self._graph = graph
         self._vertex = graph.vertex
         self._strategy = strategy
@@ -108,11 +115,21 @@ class Failover:
                 attempt_number(execution.attempt) + 1 - execution.failures - execution.losses
                 < limits.PREEMPTIONS
             )
+        if self._give_more_memory(execution, detail):
+            return True
         if detail.reason == Reason.NODE_LOST:
             execution.losses += 1
             return execution.losses < limits.NODE_LOSSES
         execution.failures += 1
         return execution.failures <= plan.retries
+
+    def _give_more_memory(self, execution: Execution, detail: Detail) -> bool:
+        most = self._graph.plan.label.memory_max
+        if detail.reason != Reason.OUT_OF_MEMORY or not 0 < detail.memory_limit < most:
+            return False
+        more = self._source.more_memory(max(detail.memory_limit, execution.memory), most)
+        execution.memory = max(more, execution.memory)
+        return more > 0
 
     def _restart(self, failed: Execution, now: Now) -> None:
         execution = self._vertex.next_attempt(failed, now.wall)

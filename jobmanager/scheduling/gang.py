@@ -35,10 +35,12 @@ class Gang(Failover):
         pool: SlotPool,
         deployer: Deployer,
     ) -> None:
-        super().__init__(graph, strategy, ledger, context)
+        super().__init__(graph, strategy, ledger, context, pool.source)
         self.size = graph.plan.label.gang
         self.error = ""
         """Names the first failure, once the gang has failed for good."""
+        self.memory = 0
+        """What each slot must have, since a member ran out of less."""
         self.last_break = ""
         """What ended the round before this one."""
         self._journal_ledger = ledger
@@ -114,6 +116,8 @@ class Gang(Failover):
     def end(self, execution: Execution, end: End, now: Now) -> None:
         stopped = execution.state is TaskState.CANCELING or end.detail.reason == Reason.CANCELED
         self._vertex.transition([execution], TaskState.CANCELED if stopped else TaskState.FAILED, end.ended)
+        execution.memory = self.memory
+        self._give_more_memory(execution, end.detail)
         self._ends.append(self._journal_ledger.record(execution, end, final=False))
         self.note_preemption(end.detail)
         self.retire([execution])
@@ -162,6 +166,9 @@ class Gang(Failover):
         """Counts a round against the bound for its cause, and says whether another may follow."""
         if cause.reason == Reason.PREEMPTED:
             return cause.number + 1 - self._failures - self._losses < limits.PREEMPTIONS
+        if cause.next_memory > self.memory:
+            self.memory = cause.next_memory
+            return True
         if cause.reason == Reason.NODE_LOST:
             self._losses += 1
             return self._losses < limits.NODE_LOSSES
@@ -175,7 +182,12 @@ def _cause(ends: Sequence[EndedAttempt]) -> EndedAttempt | None:
         return None
     return min(
         (each for each in ends if each.reason and each.reason != Reason.CANCELED),
-        key=lambda each: (each.reason != Reason.PREEMPTED, each.reason != Reason.NODE_LOST, each.ended),
+        key=lambda each: (
+            each.reason != Reason.PREEMPTED,
+            each.reason != Reason.NODE_LOST,
+            -each.next_memory,
+            each.ended,
+        ),
     )
 
 

@@ -16,6 +16,9 @@ class SlotDescriptor:
     granted: Resources
     vertex: bytes
     env: Mapping[str, str]
+    devices: Sequence[str]
+    time_limit: float
+    unlimited_cpu: bool
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,7 +50,20 @@ class LeasePort:
     allocation: int
 
 
-Instruction = SubmitTasks | CancelTasks | FreeSlot | LeasePort
+@dataclass(frozen=True, slots=True)
+class ResizeSlot:
+    allocation: int
+    generation: int
+    granted: Resources
+
+
+@dataclass(frozen=True, slots=True)
+class SetTimeLimit:
+    allocation: int
+    seconds: float
+
+
+Instruction = SubmitTasks | CancelTasks | FreeSlot | LeasePort | ResizeSlot | SetTimeLimit
 
 
 class Gateway:

@@ -1,17 +1,17 @@
 """What a shim holds on the JobManager's own nodes: keeps it in the journal, and stops what runs in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Final
 
-import msgspec
-
-from jobmanager.core.decisions import Allocated, Cause, Decision, Lost, Revoked, StateChanged
+from jobmanager.core.decisions import Allocated, Cause, Decision, Lost, Resized, Revoked, StateChanged
 from jobmanager.core.objects import (
     Allocation,
     AllocationId,
     Application,
     ApplicationId,
+    Ask,
+    Grant,
     Shape,
     Submission,
     Terms,
@@ -21,7 +21,7 @@ from jobmanager.execution.plan import JobId
 from jobmanager.scheduling.bindings import UNCONFIRMED_SECONDS, Binding, Bindings
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
-from jobmanager.scheduling.records import AllocationIssued, Erased, Stored
+from jobmanager.scheduling.records import AllocationIssued, Erased, Stored, decode, encode
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from slotyard.resources import Resources
 
@@ -37,6 +37,8 @@ class _StoredApplication:
 
     submission: Submission
     queue: str
+    resized: dict[str, Resources]
+    """By key, the requests of waiting asks that have been resized. A shim sends their old ones again."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +46,7 @@ class _StoredAllocation:
     application: ApplicationId
     key: str
     node: str
-    resources: Resources
+    grant: Grant
     priority: int
     preemptible: bool
     originator: bool
@@ -64,6 +66,7 @@ class HomeShim:
         self._rm = context.rm
         self._jobs = jobs
         self._stored: dict[ApplicationId, Application] = {}
+        self._resized: dict[Application, dict[str, Resources]] = {}
         self._unclaimed: dict[Application, None] = {}
         self._claim_by: float | None = None
 
@@ -71,20 +74,32 @@ class HomeShim:
         """Call after the nodes have been restored, and before the jobs."""
         rm, journal = self._rm, self._context.journal
         for data in applications.values():
-            whole = msgspec.json.decode(data, type=_StoredApplication, dec_hook=_resources)
+            whole = decode(data, _StoredApplication)
             self._stored[whole.submission.id] = rm.add_application(rm.home, whole.submission, whole.queue)
+            self._resized[self._stored[whole.submission.id]] = whole.resized
         self._unclaimed = dict.fromkeys(self._stored.values())
         for key, data in allocations.items():
-            stored = msgspec.json.decode(data, type=_StoredAllocation, dec_hook=_resources)
+            stored = decode(data, _StoredAllocation)
             node = rm.home.books.nodes.by_id.get(stored.node)
             if node is None:
                 journal.write(Erased(ALLOCATIONS, key))
                 continue
             application = self._stored[stored.application]
-            allocation = rm.adopt(application, stored.key, _terms(stored), node, AllocationId(int(key)))
+            allocation = rm.adopt(
+                application, stored.key, _terms(stored), node, AllocationId(int(key)), stored.grant
+            )
             self.bindings.add(allocation)
             for container, (run, job) in stored.bindings.items():
                 self.bindings.latest(allocation.id)[container] = Binding(allocation.id, container, run, job)
+
+    def asks_resized(self, application: Application, asks: Iterable[Ask]) -> None:
+        self._resized.setdefault(application, {}).update((ask.key, ask.requested) for ask in asks)
+        self._store_application(application)
+
+    def as_resized(self, application: Application, key: str, terms: Terms) -> Terms:
+        """The terms of an ask that a shim sends again after a restart."""
+        requested = self._resized.get(application, {}).get(key)
+        return terms._replace(shape=terms.shape._replace(resources=requested)) if requested else terms
 
     def taken_up(self, application: Application) -> None:
         self._unclaimed.pop(application, None)
@@ -106,10 +121,13 @@ class HomeShim:
             case Revoked() if decision.allocation.live:
                 self.bindings.unconfirmed[decision.allocation.id] = (decision, now.steady)
                 self._stop_jobs(decision.allocation, decision.message, decision.cause is Cause.PREEMPTED, now)
+            case Resized() if self.bindings.get(decision.allocation.id):
+                self._store(decision.allocation)
             case Lost():
                 self._stop_jobs(decision.allocation, decision.message, False, now)
                 self._forget(decision.allocation)
             case StateChanged(application) if application.ended:
+                self._resized.pop(application, None)
                 if self._stored.get(application.id) is application:
                     del self._stored[application.id]
                     self._context.journal.write(Erased(APPLICATIONS, application.id))
@@ -142,15 +160,21 @@ class HomeShim:
 
     def _keep_application(self, application: Application) -> None:
         if self._stored.get(application.id) is not application:
-            self._stored[application.id] = application
-            stored = _StoredApplication(application.submission, application.queue.path)
-            data = msgspec.json.encode(stored, enc_hook=dict)
-            self._context.journal.write(Stored(APPLICATIONS, application.id, data))
+            self._store_application(application)
+
+    def _store_application(self, application: Application) -> None:
+        self._stored[application.id] = application
+        stored = _StoredApplication(
+            application.submission, application.queue.path, self._resized.get(application, {})
+        )
+        self._context.journal.write(Stored(APPLICATIONS, application.id, encode(stored)))
 
     def _keep(self, allocation: Allocation) -> None:
         if not allocation.live:
             return
         self._keep_application(allocation.application)
+        if not allocation.ask.pending:
+            self._resized.get(allocation.application, {}).pop(allocation.ask.key, None)
         self.bindings.add(allocation)
         self._context.journal.write(AllocationIssued(allocation.id))
         self._store(allocation)
@@ -161,7 +185,7 @@ class HomeShim:
             application=ask.application.id,
             key=ask.key,
             node=allocation.node.id,
-            resources=allocation.granted,
+            grant=allocation.grant,
             priority=terms.priority,
             preemptible=terms.preemptible,
             originator=terms.originator,
@@ -172,7 +196,7 @@ class HomeShim:
                 name: (each.run, each.job) for name, each in self.bindings.latest(allocation.id).items()
             },
         )
-        data = msgspec.json.encode(stored, enc_hook=dict)
+        data = encode(stored)
         self._context.journal.write(Stored(ALLOCATIONS, str(allocation.id), data))
 
     def _forget(self, allocation: Allocation) -> None:
@@ -191,13 +215,9 @@ class HomeShim:
             job.declare_needs(now)
 
 
-def _resources(_: type, amounts: dict[str, int]) -> Resources:
-    return Resources(amounts)
-
-
 def _terms(stored: _StoredAllocation) -> Terms:
     return Terms(
-        Shape(stored.resources, node=stored.node if stored.pinned else ""),
+        Shape(stored.grant.requested, node=stored.node if stored.pinned else ""),
         stored.priority,
         preemptible=stored.preemptible,
         originator=stored.originator,

@@ -24,6 +24,8 @@ class End:
     started: float | None
     ended: float
     value: bytes = b""
+    usage: tuple[int | None, float | None] = (None, None)
+    """Peak memory and CPU seconds."""
 
 
 class Ledger(Protocol):
@@ -54,7 +56,22 @@ class JournalLedger:
             subtask, number = outcomes.attempts.subtasks[row], attempt_number(outcomes.attempts.attempts[row])
             start, end = outcomes.started[row] + offset, outcomes.ended[row] + offset
             ended.append(
-                EndedAttempt(self._job, 0, subtask, number, state, True, node, "", "", 0, "", start, end)
+                EndedAttempt(
+                    self._job,
+                    0,
+                    subtask,
+                    number,
+                    state,
+                    True,
+                    node,
+                    "",
+                    "",
+                    0,
+                    "",
+                    start,
+                    end,
+                    *outcomes.usage(row),
+                )
             )
             if subtask in outcomes.details and outcomes.details[subtask].logged:
                 self._journal.write(LogWritten(self._job, 0, subtask, number, node))
@@ -80,6 +97,9 @@ class JournalLedger:
             stderr=detail.stderr if self._tails <= STDERR_TAILS_KEPT else "",
             started=end.started,
             ended=end.ended,
+            peak_memory=end.usage[0],
+            cpu_seconds=end.usage[1],
+            next_memory=execution.memory,
         )
         self._journal.write(AttemptsEnded([attempt]))
         if detail.logged:

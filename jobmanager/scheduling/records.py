@@ -2,12 +2,17 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+
+import msgspec
 
 from jobmanager.execution.attempt import EndedAttempt
 from jobmanager.execution.graph import JobSummary
 from jobmanager.instances.instance import InstanceId, Registration
 from jobmanager.scheduling.events import Now
+from slotyard.resources import Resources
+
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +65,8 @@ class SlotHeld(NamedTuple):
     node: str
     charged: bool
     """False once the slot is free and its node only keeps results that the client does not have yet."""
+    size: bytes = b""
+    """Its allocation's Grant, while it is charged."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -141,3 +148,11 @@ class JournalBuffer:
     def take(self) -> Commit:
         commit, self._next = self._next, Commit()
         return commit
+
+
+def encode(value: object) -> bytes:
+    return msgspec.json.encode(value, enc_hook=dict)
+
+
+def decode(data: bytes, kind: type[_T]) -> _T:
+    return msgspec.json.decode(data, type=kind, dec_hook=lambda _, amounts: Resources(amounts))

@@ -70,7 +70,8 @@ def _restore_tasks(job: DefaultScheduler, stored: StoredJob, epoch: int, now: No
         if execution := vertex.claim(attempt.subtask):
             execution.attempt = attempt_id(epoch, attempt.number + 1)
             execution.losses += attempt.reason == Reason.NODE_LOST
-            execution.failures += attempt.reason not in (Reason.NODE_LOST, Reason.PREEMPTED)
+            grew, execution.memory = attempt.next_memory > execution.memory, attempt.next_memory
+            execution.failures += not grew and attempt.reason not in (Reason.NODE_LOST, Reason.PREEMPTED)
             vertex.put_in_line([execution], first=False)
 
 
@@ -96,6 +97,7 @@ def reconcile(
     ]
     job.reports.take_back(slot, missing, now)
     _repeat_instructions(slot, on_node, now)
+    job.send_time_limit(slot, now)
     if slot.state is SlotState.RECOVERING:
         job.pool.activate(slot, now)
     else:

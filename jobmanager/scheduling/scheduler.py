@@ -2,9 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Final
 
 from jobmanager.core.explain import Explanation
+from jobmanager.core.resizing import Change
 from jobmanager.execution.attempt import Execution
 from jobmanager.execution.graph import ExecutionGraph, JobSummary
 from jobmanager.execution.plan import JobId, JobPlan
@@ -14,7 +17,7 @@ from jobmanager.scheduling.deployer import Deployer
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.failover import Failover
 from jobmanager.scheduling.gang import Gang
-from jobmanager.scheduling.gateway import CancelTasks
+from jobmanager.scheduling.gateway import CancelTasks, SetTimeLimit
 from jobmanager.scheduling.ledger import JournalLedger, Ledger
 from jobmanager.scheduling.records import JobChanged, LogWritten
 from jobmanager.scheduling.slot import Slot, SlotState
@@ -22,6 +25,7 @@ from jobmanager.scheduling.slot_pool import SlotPool
 from jobmanager.scheduling.slot_reports import SlotReports
 from jobmanager.scheduling.slot_source import SlotSource
 from jobmanager.scheduling.strategy import PipelinedRegionStrategy, SchedulingStrategy
+from slotyard.resources import MEMORY
 from slotyard.states import ENDED, JobState, Reason, TaskState
 
 _STOPPING: Final = {JobState.FAILING: JobState.FAILED, JobState.CANCELLING: JobState.CANCELED}
@@ -42,7 +46,7 @@ class DefaultScheduler:
         self.gang: Gang | None = None
         if plan.label.gang:
             self.gang = Gang(self.graph, self.strategy, journalled, context, self.pool, self._deployer)
-        self.failover = self.gang or Failover(self.graph, self.strategy, self.ledger, context)
+        self.failover = self.gang or Failover(self.graph, self.strategy, self.ledger, context, source)
         self.reports = SlotReports(self.vertex, self.pool, self.failover, self.ledger)
         self._context = context
         self._all_told_to_stop = False
@@ -79,6 +83,43 @@ class DefaultScheduler:
     def cancel_tasks(self, subtasks: Sequence[int], now: Now) -> None:
         claimed = (self.vertex.claim(subtask) for subtask in dict.fromkeys(subtasks))
         self._cancel([execution for execution in claimed if execution], True, now)
+
+    def resize(self, change: Change, parallelism: int, time_limit: float, now: Now) -> None:
+        """Takes a resize that the core has nothing against. A parallelism or time limit of 0 stays."""
+        plan, application = self.graph.plan, self.pool.source.application
+        assert application
+        resources, throttle = change.applied_to(plan.vertex.resources), parallelism or plan.vertex.throttle
+        self.vertex.plan = replace(plan.vertex, resources=resources, throttle=throttle)
+        label = replace(
+            plan.label,
+            resources=dict(resources),
+            parallelism=throttle,
+            time_limit=time_limit or plan.label.time_limit,
+        )
+        self.graph.plan = replace(plan, label=label, vertex=self.vertex.plan)
+        self.pool.limit = throttle
+        if change.names:
+            self._context.rm.resize(application, change)
+        self._context.journal.write(JobChanged(self.summary()))
+        for slot in list(self.pool.slots.values()):
+            if slot.allocation:
+                self.pool.record(slot)
+            if time_limit:
+                self._context.journal.after_commit(partial(self.send_time_limit, slot))
+            self.pool.refile(slot, now)
+        self.wake()
+
+    def send_time_limit(self, slot: Slot, now: Now) -> None:
+        if (
+            (seconds := self.graph.plan.label.time_limit)
+            and slot.opened_by is not None
+            and slot.id in self.pool.slots
+        ):
+            slot.gateway.send(SetTimeLimit(slot.id, seconds), now.steady)
+
+    def memory_short(self, slot: Slot, limit: int) -> None:
+        if slot.allocation and slot.allocation.in_force[MEMORY] == limit:
+            self._context.rm.grow_memory(slot.allocation, self.graph.plan.label.memory_max)
 
     def preempt(self, slot: Slot, message: str, now: Now) -> None:
         """Stops the slot's task with the job's own signal and grace. The slot goes back once it is empty."""
@@ -156,6 +197,9 @@ class DefaultScheduler:
             return Explanation(
                 "no-nodes", f"after a restart, waiting to hear from {', '.join(sorted(nodes))}"
             )
+        application = self.pool.source.application
+        if application and (explanation := self._context.rm.why_growth_waits(application)):
+            return explanation
         if self.stopping or not waiting:
             return Explanation("not-waiting", f"the job is {self.graph.state}, and no task waits for a slot")
         if self.ledger.full:
@@ -174,6 +218,8 @@ class DefaultScheduler:
     def _declare(self) -> None:
         # A task that is queued in a slot has no use for another until its node returns it.
         wanted = self.vertex.waiting + self.pool.in_use if self._may_deploy() else 0
+        if self.graph.plan.label.memory_max:
+            self.pool.source.attainable(self.gang.memory if self.gang else self.vertex.next_memory)
         if self.gang and wanted:
             wanted = self.gang.size if self.gang.assembling else 0
         self.pool.declare(min(wanted, self.vertex.plan.throttle or wanted))

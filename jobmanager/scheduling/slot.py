@@ -8,6 +8,7 @@ from typing import Final
 from jobmanager.core.objects import Allocation
 from jobmanager.execution.attempt import Execution
 from jobmanager.execution.plan import JobId
+from jobmanager.scheduling.events import SlotResized
 from jobmanager.scheduling.gateway import Gateway
 
 
@@ -49,6 +50,10 @@ class Slot:
     """Batches of outcomes that the node must still keep."""
     env: Mapping[str, str] = field(default_factory=dict)
     """What its tasks get beside their job's environment."""
+    resize_sent: tuple[int, int] | None = None
+    """The generation that its node was last told, and over which connection."""
+    resized: SlotResized | None = None
+    """Its node's latest answer."""
     preemption: str = ""
     """What its tasks are told, once it has been preempted."""
 

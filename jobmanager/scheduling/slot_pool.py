@@ -3,12 +3,12 @@
 from collections.abc import Iterator
 from typing import Final
 
-from jobmanager.core.objects import Allocation
+from jobmanager.core.objects import Allocation, Grant
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
-from jobmanager.scheduling.records import SlotDropped, SlotHeld
+from jobmanager.scheduling.records import SlotDropped, SlotHeld, decode, encode
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_source import SlotSource
 from slotyard import limits
@@ -23,6 +23,9 @@ class SlotPool:
         """All that are not FREE."""
         self.recovering = 0
         self.depth_limit = 1 if plan.vertex.no_requeue else limits.QUEUE_AHEAD
+        self.limit = plan.vertex.throttle
+        """The most slots that it may use. 0: any number."""
+        self._releasing = 0
         self._job = job
         self._runs_calls = plan.vertex.indexes is None
         self._context = context
@@ -42,6 +45,10 @@ class SlotPool:
         """Slots that could not take a waiting task, now or as soon as they are in the journal."""
         return len(self.slots) - len(self._idle_since) - self._pending
 
+    @property
+    def surplus(self) -> bool:
+        return 0 < self.limit < len(self.slots)
+
     def declare(self, count: int) -> None:
         """Says how many slots the job could use, those that it holds included."""
         if at_once := self.source.declare(count):
@@ -52,7 +59,7 @@ class SlotPool:
         gateway = self._context.gateways[allocation.node.id]
         slot = self._add(Slot(slot_id, self._job, gateway, allocation, SlotState.PENDING))
         self._pending += 1
-        self._context.journal.write(SlotHeld(slot.id, self._job, 0, slot.node, charged=True))
+        self.record(slot)
 
         def journalled(now: Now) -> None:
             if slot.state is SlotState.PENDING:
@@ -60,8 +67,18 @@ class SlotPool:
 
         self._context.journal.after_commit(journalled)
 
+    def record(self, slot: Slot) -> None:
+        assert slot.allocation
+        self._context.journal.write(
+            SlotHeld(slot.id, self._job, 0, slot.node, True, encode(slot.allocation.grant))
+        )
+
     def recover(self, held: SlotHeld, gateway: Gateway) -> None:
-        allocation = self.source.recover(held.allocation, held.node) if held.charged else None
+        allocation = (
+            self.source.recover(held.allocation, held.node, decode(held.size, Grant))
+            if held.charged
+            else None
+        )
         self._add(Slot(held.allocation, self._job, gateway, allocation, SlotState.RECOVERING))
         self.recovering += 1
 
@@ -96,7 +113,7 @@ class SlotPool:
             self._unidle(slot)
             if slot.executions and len(slot.executions) <= self._depth(slot) // 2:
                 self._with_room[slot] = None
-        elif slot.allocation.releasing:
+        elif self._must_go(slot.allocation):
             self.release(slot, now)
         elif slot not in self._idle_since:
             self._idle_since[slot] = now.steady
@@ -127,6 +144,7 @@ class SlotPool:
         else:
             self.source.begin_release(slot.allocation)
             slot.transition(SlotState.RELEASING)
+            self._releasing += 1
             slot.gateway.send(FreeSlot(slot.id), now.steady)
 
     def free(self, slot: Slot) -> None:
@@ -153,6 +171,7 @@ class SlotPool:
 
     def _leave(self, slot: Slot, state: SlotState) -> None:
         self.recovering -= slot.state is SlotState.RECOVERING
+        self._releasing -= slot.state is SlotState.RELEASING
         self._pending -= slot.state is SlotState.PENDING
         slot.transition(state)
 
@@ -160,8 +179,19 @@ class SlotPool:
         if self._idle_since.pop(slot, None) is not None and slot.allocation:
             self.source.set_idle(slot.allocation, False)
 
+    def _must_go(self, allocation: Allocation) -> bool:
+        """Whether the slot goes back once it is empty. One that cannot grow is replaced by a larger one."""
+        if allocation.releasing or (allocation.growth and self.source.application):
+            return True
+        return 0 < self.limit < len(self.slots) - self._releasing
+
     def _depth(self, slot: Slot) -> int:
-        if slot.stalled or self._task_seconds is None or slot.allocation is None or slot.allocation.releasing:
+        if (
+            slot.stalled
+            or self._task_seconds is None
+            or slot.allocation is None
+            or self._must_go(slot.allocation)
+        ):
             return 1
         by_time = int(QUEUE_SECONDS / max(self._task_seconds, 1e-6))
         return max(1, min(by_time, slot.proven_depth, self.depth_limit))

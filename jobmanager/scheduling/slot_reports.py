@@ -85,4 +85,4 @@ def _end_at(row: int, outcomes: Outcomes, node: str) -> End:
     detail, offset = outcomes.details[outcomes.attempts.subtasks[row]], outcomes.clock_offset
     started = None if detail.unstarted else outcomes.started[row] + offset
     value = outcomes.values[row] if outcomes.values else b""
-    return End(detail, node, started, outcomes.ended[row] + offset, value)
+    return End(detail, node, started, outcomes.ended[row] + offset, value, outcomes.usage(row))

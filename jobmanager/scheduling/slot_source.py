@@ -3,10 +3,20 @@
 from typing import Protocol
 
 from jobmanager.core.explain import Explanation
-from jobmanager.core.objects import Allocation, AllocationId, ApplicationId, Shape, Submission, Terms
+from jobmanager.core.objects import (
+    Allocation,
+    AllocationId,
+    Application,
+    ApplicationId,
+    Grant,
+    Shape,
+    Submission,
+    Terms,
+)
 from jobmanager.core.placement import Applicant
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.plan import JobId, JobPlan
+from slotyard.resources import GPU_TYPE, GPUS, MEMORY, Resources
 
 
 def application_of(job: int) -> ApplicationId:
@@ -14,13 +24,20 @@ def application_of(job: int) -> ApplicationId:
 
 
 def submission_of(job: JobId, plan: JobPlan, at: float) -> Submission:
-    return Submission(application_of(job), Applicant(plan.label.user, plan.label.groups, plan.queue), at, job)
+    return Submission(
+        application_of(job),
+        Applicant(plan.label.user, plan.label.groups, plan.queue),
+        at,
+        job,
+        multiplier=plan.label.multiplier,
+    )
 
 
 def terms_of(plan: JobPlan) -> Terms:
     vertex = plan.vertex
+    typed = {GPU_TYPE + plan.label.gpu_type: vertex.resources[GPUS]} if plan.label.gpu_type else {}
     return Terms(
-        Shape(vertex.resources, vertex.require),
+        Shape(Resources({**vertex.resources, **typed}), vertex.require),
         plan.label.priority,
         plan.label.gang,
         vertex.one_per_node,
@@ -32,15 +49,25 @@ class SlotSource(Protocol):
     queue: str
 
     @property
+    def application(self) -> Application | None:
+        """The job's own."""
+
+    @property
     def exhausted(self) -> bool:
         """No slot will ever come."""
 
     def declare(self, count: int) -> tuple[int, Allocation] | None:
         """Says how many slots the job could use. The answer is a slot that it can have at once."""
 
-    def recover(self, slot: int, node: str) -> Allocation | None: ...
+    def recover(self, slot: int, node: str, grant: Grant) -> Allocation | None: ...
 
     def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None: ...
+
+    def more_memory(self, limit: int, most: int) -> int:
+        """What a task that has outgrown `limit` may have next. 0 if no more could ever be had."""
+
+    def attainable(self, memory: int) -> int:
+        """Asks for slots with this much memory at least, and says how much of it they will have."""
 
     def set_idle(self, allocation: Allocation, idle: bool) -> None: ...
 
@@ -60,17 +87,25 @@ class OwnAsk:
 
     def __init__(self, rm: RMProxy, job: JobId, plan: JobPlan, at: float, queue: str | None) -> None:
         self._rm = rm
-        self._application = rm.add_application(rm.home, submission_of(job, plan, at), queue)
-        assert not self._application.ended, self._application.message
-        self._ask = rm.ask(self._application, plan.vertex.name, terms_of(plan))
-        self.queue = self._application.queue.path
+        self.application = rm.add_application(rm.home, submission_of(job, plan, at), queue)
+        assert not self.application.ended, self.application.message
+        self._ask = rm.ask(self.application, plan.vertex.name, terms_of(plan))
+        self.queue = self.application.queue.path
 
     def declare(self, count: int) -> None:
         if count != self._ask.count:
             self._rm.set_count(self._ask, count)
 
-    def recover(self, slot: int, node: str) -> Allocation:
-        return self._rm.recover(self._ask, self._rm.home.books.nodes.by_id[node], AllocationId(slot))
+    def recover(self, slot: int, node: str, grant: Grant) -> Allocation:
+        return self._rm.recover(self._ask, self._rm.home.books.nodes.by_id[node], AllocationId(slot), grant)
+
+    def more_memory(self, limit: int, most: int) -> int:
+        return self._rm.more_memory(self._ask, limit, most)
+
+    def attainable(self, memory: int) -> int:
+        if memory != self._ask.least_memory:
+            self._rm.set_least_memory(self._ask, memory)
+        return min(memory, self._ask.terms.shape.resources[MEMORY])
 
     def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None:
         if warmed_up:
@@ -87,14 +122,16 @@ class OwnAsk:
         self._rm.release(allocation)
 
     def why_waiting(self) -> Explanation | None:
-        return self._rm.why_waiting(self._application)
+        return self._rm.why_waiting(self.application)
 
     def close(self) -> None:
-        self._rm.remove_application(self._application)
+        self._rm.remove_application(self.application)
 
 
 class BoundAllocation:
     """The allocation is a shim's, and outlives the job, so the core hears nothing of what the job does."""
+
+    application = None
 
     def __init__(self, rm: RMProxy, allocation: Allocation | None, queue: str) -> None:
         """`allocation` is None when it was lost while the JobManager was down."""
@@ -113,9 +150,15 @@ class BoundAllocation:
         self._has_slot = True
         return self._rm.new_allocation_id(), self._allocation
 
-    def recover(self, slot: int, node: str) -> Allocation | None:
+    def recover(self, slot: int, node: str, grant: Grant) -> Allocation | None:
         self._has_slot = True
         return self._allocation
+
+    def more_memory(self, limit: int, most: int) -> int:
+        return 0
+
+    def attainable(self, memory: int) -> int:
+        return 0
 
     def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None:
         pass

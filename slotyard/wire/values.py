@@ -8,7 +8,7 @@ from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
 from slotyard.errors import InvalidRequest
-from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.resources import GPUS, MEMORY, VCORE, Resources, named_in
 from slotyard.wire.v1 import jobs_pb2 as pb
 
 _SURROGATE: Final = re.compile("[\udc80-\udcff]")
@@ -47,13 +47,22 @@ def readable(text: str) -> str:
 
 
 def resources_to_wire(resources: Resources) -> pb.Resources:
-    named = {name: amount for name, amount in resources.items() if name not in (VCORE, MEMORY)}
-    return pb.Resources(cpus=resources[VCORE] / 1000, memory=resources[MEMORY], named=named)
+    return pb.Resources(
+        cpus=resources[VCORE] / 1000,
+        memory=resources[MEMORY],
+        gpus=resources[GPUS] / 1000,
+        named=named_in(resources),
+    )
 
 
 def resources_from_wire(message: pb.Resources) -> Resources:
     return Resources(
-        {VCORE: round(message.cpus * 1000), MEMORY: message.memory, **dict(sorted(message.named.items()))}
+        {
+            VCORE: round(message.cpus * 1000),
+            MEMORY: message.memory,
+            GPUS: round(message.gpus * 1000),
+            **dict(sorted(message.named.items())),
+        }
     )
 
 

@@ -210,6 +210,7 @@ class OutcomeDetail(google.protobuf.message.Message):
     LOGGED_FIELD_NUMBER: builtins.int
     UNSTARTED_FIELD_NUMBER: builtins.int
     BLOB_BYTES_FIELD_NUMBER: builtins.int
+    MEMORY_LIMIT_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """Empty when the task finished; otherwise as in Task.reason."""
     message: builtins.str
@@ -223,6 +224,8 @@ class OutcomeDetail(google.protobuf.message.Message):
     unstarted: builtins.bool
     """The attempt never started."""
     blob_bytes: builtins.int
+    memory_limit: builtins.int
+    """With "out-of-memory": the limit that it passed, in bytes."""
     def __init__(
         self,
         *,
@@ -234,9 +237,10 @@ class OutcomeDetail(google.protobuf.message.Message):
         logged: builtins.bool = ...,
         unstarted: builtins.bool = ...,
         blob_bytes: builtins.int = ...,
+        memory_limit: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "exit_code", b"exit_code"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "blob", b"blob", "blob_bytes", b"blob_bytes", "exit_code", b"exit_code", "logged", b"logged", "message", b"message", "reason", b"reason", "stderr", b"stderr", "unstarted", b"unstarted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_exit_code", b"_exit_code", "blob", b"blob", "blob_bytes", b"blob_bytes", "exit_code", b"exit_code", "logged", b"logged", "memory_limit", b"memory_limit", "message", b"message", "reason", b"reason", "stderr", b"stderr", "unstarted", b"unstarted"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
 
 global___OutcomeDetail = OutcomeDetail

@@ -128,10 +128,13 @@ class Resources(google.protobuf.message.Message):
     CPUS_FIELD_NUMBER: builtins.int
     MEMORY_FIELD_NUMBER: builtins.int
     NAMED_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     cpus: builtins.float
     """CPUs, from 0.01, to a thousandth. In a request, 0 means 1."""
     memory: builtins.int
     """Bytes of memory."""
+    gpus: builtins.float
+    """GPUs, to a thousandth. A request is for a fraction of one, or for a whole number."""
     @property
     def named(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
         """Whole units of resources that nodes declare with `--resource`."""
@@ -142,8 +145,9 @@ class Resources(google.protobuf.message.Message):
         cpus: builtins.float = ...,
         memory: builtins.int = ...,
         named: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        gpus: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "memory", b"memory", "named", b"named"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cpus", b"cpus", "gpus", b"gpus", "memory", b"memory", "named", b"named"]) -> None: ...
 
 global___Resources = Resources
 
@@ -160,6 +164,7 @@ class JobSpec(google.protobuf.message.Message):
     MAX_FAILS_FIELD_NUMBER: builtins.int
     QUEUE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
+    MULTIPLIER_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in listings. By default, the name of the program."""
     key: builtins.str
@@ -172,6 +177,8 @@ class JobSpec(google.protobuf.message.Message):
     """The queue to ask for, as in "root.ml" or "ml". The cluster's placement rules decide."""
     priority: builtins.int
     """Higher goes first."""
+    multiplier: builtins.float
+    """Grant this multiple, from 1, of the CPUs and memory asked for. 0: the queue's."""
     @property
     def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Vertex]:
         """The job's work. A job has exactly one vertex."""
@@ -186,9 +193,10 @@ class JobSpec(google.protobuf.message.Message):
         max_fails: builtins.int | None = ...,
         queue: builtins.str = ...,
         priority: builtins.int = ...,
+        multiplier: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "max_fails", b"max_fails"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "multiplier", b"multiplier", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_fails", b"_max_fails"]) -> typing.Literal["max_fails"] | None: ...
 
 global___JobSpec = JobSpec
@@ -225,10 +233,16 @@ class Vertex(google.protobuf.message.Message):
     ENDING_FIELD_NUMBER: builtins.int
     SURROUNDINGS_FIELD_NUMBER: builtins.int
     GANG_FIELD_NUMBER: builtins.int
+    GPU_TYPE_FIELD_NUMBER: builtins.int
+    MEMORY_MAX_FIELD_NUMBER: builtins.int
     name: builtins.str
     """By default, "main"."""
     throttle: builtins.int
     """The most tasks that run at once. 0: no limit."""
+    gpu_type: builtins.str
+    """The kind of GPU, as in "a100". Empty: any."""
+    memory_max: builtins.int
+    """Bytes that a task's memory may grow to, from `resources.memory`. 0: it does not grow."""
     @property
     def command(self) -> global___Command:
         """A program, run without a shell."""
@@ -270,9 +284,11 @@ class Vertex(google.protobuf.message.Message):
         ending: global___Ending | None = ...,
         surroundings: global___Surroundings | None = ...,
         gang: global___Gang | None = ...,
+        gpu_type: builtins.str = ...,
+        memory_max: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "resources", b"resources", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "name", b"name", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "gpu_type", b"gpu_type", "memory_max", b"memory_max", "name", b"name", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["work", b"work"]) -> typing.Literal["command", "calls"] | None: ...
 
 global___Vertex = Vertex
@@ -714,6 +730,10 @@ class JobStatus(google.protobuf.message.Message):
     PREEMPTIONS_FIELD_NUMBER: builtins.int
     LAST_PREEMPTION_FIELD_NUMBER: builtins.int
     APPLICATION_FIELD_NUMBER: builtins.int
+    PARALLELISM_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    MEMORY_MAX_FIELD_NUMBER: builtins.int
+    GPU_TYPE_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -735,6 +755,10 @@ class JobStatus(google.protobuf.message.Message):
     last_preemption: builtins.str
     application: builtins.str
     """The application that holds its resources."""
+    parallelism: builtins.int
+    """The most slots that it may use. 0: no limit."""
+    memory_max: builtins.int
+    gpu_type: builtins.str
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -763,6 +787,8 @@ class JobStatus(google.protobuf.message.Message):
     def node_directories(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """For frozen code: by node, the directory where the tasks ran and their files stay."""
 
+    @property
+    def time_limit(self) -> google.protobuf.duration_pb2.Duration: ...
     def __init__(
         self,
         *,
@@ -787,9 +813,13 @@ class JobStatus(google.protobuf.message.Message):
         preemptions: builtins.int = ...,
         last_preemption: builtins.str = ...,
         application: builtins.str = ...,
+        parallelism: builtins.int = ...,
+        time_limit: google.protobuf.duration_pb2.Duration | None = ...,
+        memory_max: builtins.int = ...,
+        gpu_type: builtins.str = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "id", b"id", "last_preemption", b"last_preemption", "name", b"name", "node_directories", b"node_directories", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["resources", b"resources", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
 
 global___JobStatus = JobStatus
 
@@ -803,12 +833,27 @@ class Allocation(google.protobuf.message.Message):
     NODE_FIELD_NUMBER: builtins.int
     REQUESTED_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
+    WANTED_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
     id: builtins.str
     node: builtins.str
+    refusal: builtins.str
+    """Why its node refused the latest resize, or a part of it."""
     @property
     def requested(self) -> global___Resources: ...
     @property
-    def granted(self) -> global___Resources: ...
+    def granted(self) -> global___Resources:
+        """What is in force on the node."""
+
+    @property
+    def wanted(self) -> global___Resources:
+        """What it is to have. It differs from `granted` while a resize is under way or waits for room."""
+
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of its GPUs."""
+
     def __init__(
         self,
         *,
@@ -816,9 +861,12 @@ class Allocation(google.protobuf.message.Message):
         node: builtins.str = ...,
         requested: global___Resources | None = ...,
         granted: global___Resources | None = ...,
+        wanted: global___Resources | None = ...,
+        refusal: builtins.str = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["granted", b"granted", "requested", b"requested"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["granted", b"granted", "id", b"id", "node", b"node", "requested", b"requested"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["granted", b"granted", "requested", b"requested", "wanted", b"wanted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "granted", b"granted", "id", b"id", "node", b"node", "refusal", b"refusal", "requested", b"requested", "wanted", b"wanted"]) -> None: ...
 
 global___Allocation = Allocation
 
@@ -955,6 +1003,8 @@ class Task(google.protobuf.message.Message):
     STARTED_FIELD_NUMBER: builtins.int
     ENDED_FIELD_NUMBER: builtins.int
     ENTRY_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
     vertex: builtins.str
     index: builtins.int
     attempt: builtins.int
@@ -964,12 +1014,16 @@ class Task(google.protobuf.message.Message):
     exit_code: builtins.int
     """As a shell gives it: 128 + N after signal N."""
     reason: builtins.str
-    """Why it did not finish: "exit-code", "signal", "time-limit", "node-lost", "preempted",
+    """Why it did not finish: "exit-code", "signal", "out-of-memory",
+    "time-limit", "node-lost", "preempted",
     "canceled", "launch-failed" or "exception". The set may grow. While a task waits to run again,
     this is why its last attempt ended.
     """
     message: builtins.str
     entry: builtins.str
+    peak_memory: builtins.int
+    """Of an attempt that has ended, and all its processes. Unset where they cannot be told."""
+    cpu_seconds: builtins.float
     @property
     def started(self) -> google.protobuf.timestamp_pb2.Timestamp:
         """By the JobManager's clock."""
@@ -990,13 +1044,19 @@ class Task(google.protobuf.message.Message):
         started: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         ended: google.protobuf.timestamp_pb2.Timestamp | None = ...,
         entry: builtins.str | None = ...,
+        peak_memory: builtins.int | None = ...,
+        cpu_seconds: builtins.float | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_entry", b"_entry", "_exit_code", b"_exit_code", "ended", b"ended", "entry", b"entry", "exit_code", b"exit_code", "started", b"started"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_entry", b"_entry", "_exit_code", b"_exit_code", "attempt", b"attempt", "ended", b"ended", "entry", b"entry", "exit_code", b"exit_code", "index", b"index", "message", b"message", "node", b"node", "reason", b"reason", "started", b"started", "state", b"state", "vertex", b"vertex"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpu_seconds", b"_cpu_seconds", "_entry", b"_entry", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "cpu_seconds", b"cpu_seconds", "ended", b"ended", "entry", b"entry", "exit_code", b"exit_code", "peak_memory", b"peak_memory", "started", b"started"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpu_seconds", b"_cpu_seconds", "_entry", b"_entry", "_exit_code", b"_exit_code", "_peak_memory", b"_peak_memory", "attempt", b"attempt", "cpu_seconds", b"cpu_seconds", "ended", b"ended", "entry", b"entry", "exit_code", b"exit_code", "index", b"index", "message", b"message", "node", b"node", "peak_memory", b"peak_memory", "reason", b"reason", "started", b"started", "state", b"state", "vertex", b"vertex"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpu_seconds", b"_cpu_seconds"]) -> typing.Literal["cpu_seconds"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_entry", b"_entry"]) -> typing.Literal["entry"] | None: ...
     @typing.overload
     def WhichOneof(self, oneof_group: typing.Literal["_exit_code", b"_exit_code"]) -> typing.Literal["exit_code"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_peak_memory", b"_peak_memory"]) -> typing.Literal["peak_memory"] | None: ...
 
 global___Task = Task
 
@@ -1069,6 +1129,90 @@ class RetryJobRequest(google.protobuf.message.Message):
     def WhichOneof(self, oneof_group: typing.Literal["_memory", b"_memory"]) -> typing.Literal["memory"] | None: ...
 
 global___RetryJobRequest = RetryJobRequest
+
+@typing.final
+class Size(google.protobuf.message.Message):
+    """A new request for each task or pod. What is unset stays."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CPUS_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    FACTOR_FIELD_NUMBER: builtins.int
+    cpus: builtins.float
+    memory: builtins.int
+    factor: builtins.float
+    """Multiplies the CPUs and memory that are asked for now. It goes with neither of the others."""
+    def __init__(
+        self,
+        *,
+        cpus: builtins.float | None = ...,
+        memory: builtins.int | None = ...,
+        factor: builtins.float | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_cpus", b"_cpus", "_factor", b"_factor", "_memory", b"_memory", "cpus", b"cpus", "factor", b"factor", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_cpus", b"_cpus", "_factor", b"_factor", "_memory", b"_memory", "cpus", b"cpus", "factor", b"factor", "memory", b"memory"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_cpus", b"_cpus"]) -> typing.Literal["cpus"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_factor", b"_factor"]) -> typing.Literal["factor"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_memory", b"_memory"]) -> typing.Literal["memory"] | None: ...
+
+global___Size = Size
+
+@typing.final
+class ResizeJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    PARALLELISM_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    WAIT_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    parallelism: builtins.int
+    """The most slots that an array or Executor may use. Surplus slots go back as their tasks end."""
+    wait: builtins.bool
+    """Return only once every allocation has its new size or has refused it, and no slot is surplus."""
+    @property
+    def size(self) -> global___Size: ...
+    @property
+    def time_limit(self) -> google.protobuf.duration_pb2.Duration:
+        """Counted from each attempt's start."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        size: global___Size | None = ...,
+        parallelism: builtins.int | None = ...,
+        time_limit: google.protobuf.duration_pb2.Duration | None = ...,
+        wait: builtins.bool = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_parallelism", b"_parallelism", "parallelism", b"parallelism", "size", b"size", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_parallelism", b"_parallelism", "id", b"id", "parallelism", b"parallelism", "size", b"size", "time_limit", b"time_limit", "wait", b"wait"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["_parallelism", b"_parallelism"]) -> typing.Literal["parallelism"] | None: ...
+
+global___ResizeJobRequest = ResizeJobRequest
+
+@typing.final
+class ResizeResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATIONS_FIELD_NUMBER: builtins.int
+    @property
+    def allocations(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Allocation]:
+        """As they are when the call returns."""
+
+    def __init__(
+        self,
+        *,
+        allocations: collections.abc.Iterable[global___Allocation] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations"]) -> None: ...
+
+global___ResizeResponse = ResizeResponse
 
 @typing.final
 class Explanation(google.protobuf.message.Message):
@@ -1274,6 +1418,7 @@ class Node(google.protobuf.message.Message):
     WARNINGS_FIELD_NUMBER: builtins.int
     RESERVED_FIELD_NUMBER: builtins.int
     RESERVED_FOR_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
     name: builtins.str
     state: builtins.str
     """"ALIVE", "DISCONNECTED" (its tasks are presumed to run on) or "DEAD". The set may grow."""
@@ -1281,7 +1426,7 @@ class Node(google.protobuf.message.Message):
     """Whole CPUs on offer, and those that no job holds."""
     free_slots: builtins.int
     enforcement: builtins.str
-    """How limits are enforced. "none": resources are reserved, and a task may use more."""
+    """How limits are enforced: "cgroup-v2", "cgroup-v1" or "watchdog". The set may grow."""
     host: builtins.str
     @property
     def capacity(self) -> global___Resources: ...
@@ -1301,6 +1446,8 @@ class Node(google.protobuf.message.Message):
 
     @property
     def reserved_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Gpu]: ...
     def __init__(
         self,
         *,
@@ -1317,11 +1464,66 @@ class Node(google.protobuf.message.Message):
         warnings: collections.abc.Iterable[builtins.str] | None = ...,
         reserved: global___Resources | None = ...,
         reserved_for: collections.abc.Iterable[builtins.str] | None = ...,
+        gpus: collections.abc.Iterable[global___Gpu] | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "hardware", b"hardware", "reserved", b"reserved"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "enforcement", b"enforcement", "free_slots", b"free_slots", "hardware", b"hardware", "host", b"host", "labels", b"labels", "name", b"name", "reserved", b"reserved", "reserved_for", b"reserved_for", "slots", b"slots", "state", b"state", "warnings", b"warnings"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocated", b"allocated", "capacity", b"capacity", "enforcement", b"enforcement", "free_slots", b"free_slots", "gpus", b"gpus", "hardware", b"hardware", "host", b"host", "labels", b"labels", "name", b"name", "reserved", b"reserved", "reserved_for", b"reserved_for", "slots", b"slots", "state", b"state", "warnings", b"warnings"]) -> None: ...
 
 global___Node = Node
+
+@typing.final
+class Gpu(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    TYPE_FIELD_NUMBER: builtins.int
+    MEMORY_FIELD_NUMBER: builtins.int
+    FOREIGN_FIELD_NUMBER: builtins.int
+    HOLDERS_FIELD_NUMBER: builtins.int
+    id: builtins.str
+    """As it appears in CUDA_VISIBLE_DEVICES."""
+    type: builtins.str
+    """What `gpu_type` must be to get it, as in "a100". May be empty."""
+    memory: builtins.int
+    """Bytes, or 0 if unknown."""
+    foreign: builtins.bool
+    """A process outside Slotyard is using it, so it is not offered."""
+    @property
+    def holders(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___GpuHolder]: ...
+    def __init__(
+        self,
+        *,
+        id: builtins.str = ...,
+        type: builtins.str = ...,
+        memory: builtins.int = ...,
+        foreign: builtins.bool = ...,
+        holders: collections.abc.Iterable[global___GpuHolder] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["foreign", b"foreign", "holders", b"holders", "id", b"id", "memory", b"memory", "type", b"type"]) -> None: ...
+
+global___Gpu = Gpu
+
+@typing.final
+class GpuHolder(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    APPLICATION_FIELD_NUMBER: builtins.int
+    USER_FIELD_NUMBER: builtins.int
+    SHARE_FIELD_NUMBER: builtins.int
+    application: builtins.str
+    user: builtins.str
+    share: builtins.float
+    """Of the device, up to 1."""
+    def __init__(
+        self,
+        *,
+        application: builtins.str = ...,
+        user: builtins.str = ...,
+        share: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["application", b"application", "share", b"share", "user", b"user"]) -> None: ...
+
+global___GpuHolder = GpuHolder
 
 @typing.final
 class Hardware(google.protobuf.message.Message):

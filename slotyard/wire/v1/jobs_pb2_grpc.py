@@ -75,6 +75,11 @@ class JobsStub(object):
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.RetryJobRequest.SerializeToString,
                 response_deserializer=slotyard_dot_v1_dot_jobs__pb2.SubmitJobResponse.FromString,
                 _registered_method=True)
+        self.ResizeJob = channel.unary_unary(
+                '/slotyard.v1.Jobs/ResizeJob',
+                request_serializer=slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.SerializeToString,
+                response_deserializer=slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.FromString,
+                _registered_method=True)
         self.ExplainJob = channel.unary_unary(
                 '/slotyard.v1.Jobs/ExplainJob',
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
@@ -152,8 +157,16 @@ class JobsServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def ResizeJob(self, request, context):
+        """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
+        admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ExplainJob(self, request, context):
-        """Says why a job's tasks are waiting.
+        """Says why a job's tasks are waiting, or waiting to grow.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -216,6 +229,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.RetryJob,
                     request_deserializer=slotyard_dot_v1_dot_jobs__pb2.RetryJobRequest.FromString,
                     response_serializer=slotyard_dot_v1_dot_jobs__pb2.SubmitJobResponse.SerializeToString,
+            ),
+            'ResizeJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResizeJob,
+                    request_deserializer=slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.FromString,
+                    response_serializer=slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.SerializeToString,
             ),
             'ExplainJob': grpc.unary_unary_rpc_method_handler(
                     servicer.ExplainJob,
@@ -450,6 +468,33 @@ class Jobs(object):
             '/slotyard.v1.Jobs/RetryJob',
             slotyard_dot_v1_dot_jobs__pb2.RetryJobRequest.SerializeToString,
             slotyard_dot_v1_dot_jobs__pb2.SubmitJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResizeJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotyard.v1.Jobs/ResizeJob',
+            slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.SerializeToString,
+            slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -83,11 +83,19 @@ class JobsStub:
     ]
     """Submits the failed and cancelled tasks of an ended job as a new job."""
 
+    ResizeJob: grpc.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
+        slotyard.wire.v1.jobs_pb2.ResizeResponse,
+    ]
+    """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
+    admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+    """
+
     ExplainJob: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.GetJobRequest,
         slotyard.wire.v1.jobs_pb2.Explanation,
     ]
-    """Says why a job's tasks are waiting."""
+    """Says why a job's tasks are waiting, or waiting to grow."""
 
     ReadLogs: grpc.UnaryStreamMultiCallable[
         slotyard.wire.v1.jobs_pb2.ReadLogsRequest,
@@ -154,11 +162,19 @@ class JobsAsyncStub:
     ]
     """Submits the failed and cancelled tasks of an ended job as a new job."""
 
+    ResizeJob: grpc.aio.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
+        slotyard.wire.v1.jobs_pb2.ResizeResponse,
+    ]
+    """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
+    admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+    """
+
     ExplainJob: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.GetJobRequest,
         slotyard.wire.v1.jobs_pb2.Explanation,
     ]
-    """Says why a job's tasks are waiting."""
+    """Says why a job's tasks are waiting, or waiting to grow."""
 
     ReadLogs: grpc.aio.UnaryStreamMultiCallable[
         slotyard.wire.v1.jobs_pb2.ReadLogsRequest,
@@ -242,12 +258,22 @@ class JobsServicer(metaclass=abc.ABCMeta):
         """Submits the failed and cancelled tasks of an ended job as a new job."""
 
     @abc.abstractmethod
+    def ResizeJob(
+        self,
+        request: slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotyard.wire.v1.jobs_pb2.ResizeResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.ResizeResponse]]:
+        """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
+        admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+        """
+
+    @abc.abstractmethod
     def ExplainJob(
         self,
         request: slotyard.wire.v1.jobs_pb2.GetJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.jobs_pb2.Explanation, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.Explanation]]:
-        """Says why a job's tasks are waiting."""
+        """Says why a job's tasks are waiting, or waiting to grow."""
 
     @abc.abstractmethod
     def ReadLogs(

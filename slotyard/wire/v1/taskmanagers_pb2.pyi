@@ -45,11 +45,14 @@ class RegisterTaskManagerRequest(google.protobuf.message.Message):
     LABELS_FIELD_NUMBER: builtins.int
     INCARNATION_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
+    GPUS_FIELD_NUMBER: builtins.int
+    ENFORCEMENT_FIELD_NUMBER: builtins.int
     protocol: builtins.int
     incarnation: builtins.str
     """Random, and new with each process."""
     directory: builtins.str
     """Where the node keeps jobs' files, such as an upload in `DIRECTORY/JOURNAL_ID/JOB_ID/work`."""
+    enforcement: builtins.str
     @property
     def location(self) -> global___Location: ...
     @property
@@ -60,6 +63,10 @@ class RegisterTaskManagerRequest(google.protobuf.message.Message):
 
     @property
     def labels(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
+    @property
+    def gpus(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[slotyard.wire.v1.jobs_pb2.Gpu]:
+        """Only `id`, `type` and `memory` are set. `slots.gpus` is not read."""
+
     def __init__(
         self,
         *,
@@ -70,9 +77,11 @@ class RegisterTaskManagerRequest(google.protobuf.message.Message):
         labels: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         incarnation: builtins.str = ...,
         directory: builtins.str = ...,
+        gpus: collections.abc.Iterable[slotyard.wire.v1.jobs_pb2.Gpu] | None = ...,
+        enforcement: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hardware", b"hardware", "location", b"location", "slots", b"slots"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["directory", b"directory", "hardware", b"hardware", "incarnation", b"incarnation", "labels", b"labels", "location", b"location", "protocol", b"protocol", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["directory", b"directory", "enforcement", b"enforcement", "gpus", b"gpus", "hardware", b"hardware", "incarnation", b"incarnation", "labels", b"labels", "location", b"location", "protocol", b"protocol", "slots", b"slots"]) -> None: ...
 
 global___RegisterTaskManagerRequest = RegisterTaskManagerRequest
 
@@ -216,6 +225,9 @@ class ReportItem(google.protobuf.message.Message):
     ACCOUNT_COMPLETE_FIELD_NUMBER: builtins.int
     LEAVING_FIELD_NUMBER: builtins.int
     PORT_LEASED_FIELD_NUMBER: builtins.int
+    SLOT_RESIZED_FIELD_NUMBER: builtins.int
+    MEMORY_SHORT_FIELD_NUMBER: builtins.int
+    FOREIGN_GPUS_FIELD_NUMBER: builtins.int
     freed: builtins.int
     """A slot whose processes have all ended."""
     account_complete: builtins.bool
@@ -240,6 +252,12 @@ class ReportItem(google.protobuf.message.Message):
 
     @property
     def port_leased(self) -> global___PortLeased: ...
+    @property
+    def slot_resized(self) -> global___SlotResized: ...
+    @property
+    def memory_short(self) -> global___MemoryShort: ...
+    @property
+    def foreign_gpus(self) -> global___ForeignGpus: ...
     def __init__(
         self,
         *,
@@ -252,12 +270,86 @@ class ReportItem(google.protobuf.message.Message):
         account_complete: builtins.bool = ...,
         leaving: builtins.bool = ...,
         port_leased: global___PortLeased | None = ...,
+        slot_resized: global___SlotResized | None = ...,
+        memory_short: global___MemoryShort | None = ...,
+        foreign_gpus: global___ForeignGpus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased"] | None: ...
+    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_resized", b"slot_resized"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_resized", b"slot_resized"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased", "slot_resized", "memory_short", "foreign_gpus"] | None: ...
 
 global___ReportItem = ReportItem
+
+@typing.final
+class SlotResized(google.protobuf.message.Message):
+    """Answers every ResizeSlot, once the limits and the allocation file are as it says."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
+    REFUSAL_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    generation: builtins.int
+    refusal: builtins.str
+    """Why the memory was left."""
+    @property
+    def granted(self) -> slotyard.wire.v1.jobs_pb2.Resources:
+        """What is in force: what was ordered, or that with the memory left as it was."""
+
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        generation: builtins.int = ...,
+        granted: slotyard.wire.v1.jobs_pb2.Resources | None = ...,
+        refusal: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["granted", b"granted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "generation", b"generation", "granted", b"granted", "refusal", b"refusal"]) -> None: ...
+
+global___SlotResized = SlotResized
+
+@typing.final
+class MemoryShort(google.protobuf.message.Message):
+    """A slot whose memory may grow is nearing its limit. It is repeated while that lasts."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    LIMIT_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    limit: builtins.int
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        limit: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "limit", b"limit"]) -> None: ...
+
+global___MemoryShort = MemoryShort
+
+@typing.final
+class ForeignGpus(google.protobuf.message.Message):
+    """The GPUs that processes outside Slotyard are using. It is sent in each opening account, before
+    `account_complete`, and whenever it changes.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    IDS_FIELD_NUMBER: builtins.int
+    @property
+    def ids(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        ids: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["ids", b"ids"]) -> None: ...
+
+global___ForeignGpus = ForeignGpus
 
 @typing.final
 class PortLeased(google.protobuf.message.Message):
@@ -347,6 +439,8 @@ class Outcomes(google.protobuf.message.Message):
     ENDED_FIELD_NUMBER: builtins.int
     VALUES_FIELD_NUMBER: builtins.int
     DETAILS_FIELD_NUMBER: builtins.int
+    PEAK_MEMORY_FIELD_NUMBER: builtins.int
+    CPU_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.int
     job: builtins.int
     allocation: builtins.int
@@ -364,6 +458,12 @@ class Outcomes(google.protobuf.message.Message):
     def details(self) -> google.protobuf.internal.containers.MessageMap[builtins.int, slotyard.wire.v1.calls_pb2.OutcomeDetail]:
         """By subtask."""
 
+    @property
+    def peak_memory(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Each is empty, or has a value for every attempt, with -1 where it cannot be told."""
+
+    @property
+    def cpu_seconds(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.float]: ...
     def __init__(
         self,
         *,
@@ -376,8 +476,10 @@ class Outcomes(google.protobuf.message.Message):
         ended: collections.abc.Iterable[builtins.float] | None = ...,
         values: collections.abc.Iterable[builtins.bytes] | None = ...,
         details: collections.abc.Mapping[builtins.int, slotyard.wire.v1.calls_pb2.OutcomeDetail] | None = ...,
+        peak_memory: collections.abc.Iterable[builtins.int] | None = ...,
+        cpu_seconds: collections.abc.Iterable[builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "attempts", b"attempts", "details", b"details", "ended", b"ended", "id", b"id", "job", b"job", "started", b"started", "subtasks", b"subtasks", "values", b"values"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "attempts", b"attempts", "cpu_seconds", b"cpu_seconds", "details", b"details", "ended", b"ended", "id", b"id", "job", b"job", "peak_memory", b"peak_memory", "started", b"started", "subtasks", b"subtasks", "values", b"values"]) -> None: ...
 
 global___Outcomes = Outcomes
 
@@ -447,6 +549,8 @@ class Instruction(google.protobuf.message.Message):
     FETCH_LOGS_FIELD_NUMBER: builtins.int
     FORGET_JOB_FIELD_NUMBER: builtins.int
     LEASE_PORT_FIELD_NUMBER: builtins.int
+    RESIZE_SLOT_FIELD_NUMBER: builtins.int
+    SET_TIME_LIMIT_FIELD_NUMBER: builtins.int
     free_slot: builtins.int
     """Ends the slot's processes, and is answered with `freed`."""
     forget_job: builtins.int
@@ -459,6 +563,10 @@ class Instruction(google.protobuf.message.Message):
     def cancel_tasks(self) -> global___CancelTasks: ...
     @property
     def fetch_logs(self) -> global___FetchLogs: ...
+    @property
+    def resize_slot(self) -> global___ResizeSlot: ...
+    @property
+    def set_time_limit(self) -> global___SetTimeLimit: ...
     def __init__(
         self,
         *,
@@ -468,12 +576,59 @@ class Instruction(google.protobuf.message.Message):
         fetch_logs: global___FetchLogs | None = ...,
         forget_job: builtins.int = ...,
         lease_port: builtins.int = ...,
+        resize_slot: global___ResizeSlot | None = ...,
+        set_time_limit: global___SetTimeLimit | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "submit_tasks", b"submit_tasks"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port", "resize_slot", "set_time_limit"] | None: ...
 
 global___Instruction = Instruction
+
+@typing.final
+class ResizeSlot(google.protobuf.message.Message):
+    """Only CPUs and memory change. It may be repeated after a reconnect."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    GENERATION_FIELD_NUMBER: builtins.int
+    GRANTED_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    generation: builtins.int
+    @property
+    def granted(self) -> slotyard.wire.v1.jobs_pb2.Resources: ...
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        generation: builtins.int = ...,
+        granted: slotyard.wire.v1.jobs_pb2.Resources | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["granted", b"granted"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "generation", b"generation", "granted", b"granted"]) -> None: ...
+
+global___ResizeSlot = ResizeSlot
+
+@typing.final
+class SetTimeLimit(google.protobuf.message.Message):
+    """For the slot's running task, counted from its start, and for those to come."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    SECONDS_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    seconds: builtins.float
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        seconds: builtins.float = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "seconds", b"seconds"]) -> None: ...
+
+global___SetTimeLimit = SetTimeLimit
 
 @typing.final
 class SubmitTasks(google.protobuf.message.Message):
@@ -547,14 +702,25 @@ class SlotDescriptor(google.protobuf.message.Message):
     GRANTED_FIELD_NUMBER: builtins.int
     VERTEX_FIELD_NUMBER: builtins.int
     ENV_FIELD_NUMBER: builtins.int
+    DEVICES_FIELD_NUMBER: builtins.int
+    TIME_LIMIT_FIELD_NUMBER: builtins.int
+    UNLIMITED_CPU_FIELD_NUMBER: builtins.int
     job: builtins.int
     vertex: builtins.bytes
-    """A serialized Vertex, whose array holds only the task count."""
+    """A serialized Vertex, whose array holds only the task count. It has `memory_max`."""
+    time_limit: builtins.float
+    """Seconds. If above 0, it replaces the vertex's."""
+    unlimited_cpu: builtins.bool
+    """A pod that requests no CPU holds a token amount, which is not a limit."""
     @property
     def granted(self) -> slotyard.wire.v1.jobs_pb2.Resources: ...
     @property
     def env(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
         """A gang member's rendezvous variables."""
+
+    @property
+    def devices(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """The ids of its GPUs."""
 
     def __init__(
         self,
@@ -563,9 +729,12 @@ class SlotDescriptor(google.protobuf.message.Message):
         granted: slotyard.wire.v1.jobs_pb2.Resources | None = ...,
         vertex: builtins.bytes = ...,
         env: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        devices: collections.abc.Iterable[builtins.str] | None = ...,
+        time_limit: builtins.float = ...,
+        unlimited_cpu: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["granted", b"granted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["env", b"env", "granted", b"granted", "job", b"job", "vertex", b"vertex"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["devices", b"devices", "env", b"env", "granted", b"granted", "job", b"job", "time_limit", b"time_limit", "unlimited_cpu", b"unlimited_cpu", "vertex", b"vertex"]) -> None: ...
 
 global___SlotDescriptor = SlotDescriptor
 

@@ -1,7 +1,7 @@
 """The Dispatcher and the real journal, with model nodes in place of TaskManagers and no sockets or sleeps."""
 
 from collections import Counter, deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count
 
 from jobmanager.core.rmproxy import RMProxy
@@ -12,7 +12,7 @@ from jobmanager.journal.reader import JournalReader
 from jobmanager.journal.writer import JournalWriter
 from jobmanager.scheduling import events
 from jobmanager.scheduling.dispatcher import Dispatcher
-from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, LeasePort, SubmitTasks
+from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, LeasePort, ResizeSlot, SubmitTasks
 from slotyard.indexes import Indexes
 from slotyard.resources import VCORE, Resources
 
@@ -24,12 +24,16 @@ def registration(name, cpus=2, labels=None, incarnation=None, **named):
     return Registration(Location(name, name), Hardware(), capacity, labels or {}, incarnation or "first")
 
 
-def plan(tasks=1, cpus=1, max_fails=None, gang=False, queue="", priority=0, **options):
+def plan(
+    tasks=1, cpus=1, max_fails=None, gang=False, queue="", priority=0, memory=0, memory_max=0, **options
+):
     """`tasks=None` is an Executor's open vertex."""
     indexes = None if tasks is None else Indexes([range(tasks)])
+    resources = Resources({VCORE: round(cpus * 1000), "memory": memory})
+    label = JobLabel("job", "ann", resources=dict(resources), priority=priority, gang=tasks if gang else 0)
     return JobPlan(
-        JobLabel("job", "ann", priority=priority, gang=tasks if gang else 0),
-        VertexPlan("main", Resources({VCORE: cpus * 1000}), indexes, **options),
+        replace(label, parallelism=options.get("throttle", 0), memory_max=memory_max),
+        VertexPlan("main", resources, indexes, **options),
         max_fails,
         queue,
     )
@@ -38,7 +42,7 @@ def plan(tasks=1, cpus=1, max_fails=None, gang=False, queue="", priority=0, **op
 @dataclass
 class ModelSlot:
     job: int
-    cpus: int
+    granted: Resources
     queue: deque = field(default_factory=deque)
     running: tuple | None = None
 
@@ -61,7 +65,7 @@ class ModelNode:
         self.disconnect()
         world = self.world
         instance = world.dispatcher.register(
-            registration(self.name, self.cpus, incarnation=self.incarnation), world.now
+            registration(self.name, self.cpus, incarnation=self.incarnation, memory=100), world.now
         )
         world.commit()
         if instance.id != self.instance:
@@ -131,6 +135,9 @@ class ModelNode:
             slot.queue = deque(task for task in slot.queue if task not in returned)
             self.outbound.append(events.Returned(attempts(allocation, returned)))
 
+    def _check_room(self):
+        assert sum(each.granted[VCORE] for each in self.slots.values()) <= self.cpus * 1000
+
     def _obey(self, instruction):
         slot = self.slots.get(instruction.allocation)
         match instruction:
@@ -138,9 +145,9 @@ class ModelNode:
                 if instruction.slot:
                     assert slot is None, "a slot's shared descriptor travels once"
                     assert instruction.allocation in self.world.journalled_slots()
-                    slot = ModelSlot(instruction.slot.job, instruction.slot.granted[VCORE] // 1000)
+                    slot = ModelSlot(instruction.slot.job, instruction.slot.granted)
                     self.slots[instruction.allocation] = slot
-                    assert sum(each.cpus for each in self.slots.values()) <= self.cpus
+                    self._check_room()
                 if slot:
                     slot.queue.extend(zip(instruction.subtasks, instruction.attempts, strict=True))
             case CancelTasks() if slot:
@@ -150,6 +157,13 @@ class ModelNode:
                         instruction.allocation,
                         Detail(instruction.reason or "canceled", instruction.message or "cancelled"),
                     )
+            case ResizeSlot():
+                if slot:
+                    slot.granted = instruction.granted
+                    self._check_room()
+                self.outbound.append(
+                    events.SlotResized(instruction.allocation, instruction.generation, instruction.granted)
+                )
             case LeasePort():
                 self.outbound.append(events.PortLeased(instruction.allocation, 20000, "127.0.0.1"))
             case FreeSlot():
@@ -201,7 +215,9 @@ class World:
         for instance, registered in self.reader.nodes():
             self.dispatcher.restore_node(instance, registered, self.now)
         for stored in list(self.reader.unended_jobs()):
-            self.dispatcher.restore_job(self.plans[stored.summary.id], stored, self.now)
+            first, label = self.plans[stored.summary.id], stored.summary.label
+            vertex = replace(first.vertex, resources=Resources(label.resources), throttle=label.parallelism)
+            self.dispatcher.restore_job(replace(first, label=label, vertex=vertex), stored, self.now)
 
     def submit(self, job_plan):
         job = self.dispatcher.submit(job_plan, "", b"", self.now)

@@ -1,0 +1,200 @@
+"""Resizes jobs and applications, and passes new sizes to the shims that bring their own nodes."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Collection
+from contextlib import suppress
+from typing import Final
+
+import structlog
+
+from jobmanager.core.decisions import Decision, Resized
+from jobmanager.core.names import quoted
+from jobmanager.core.objects import Allocation, Application
+from jobmanager.core.resizing import Change, covered_by
+from jobmanager.execution.plan import JobId
+from jobmanager.rpc.contexts import Call, as_status
+from jobmanager.rpc.job_lookup import find_application
+from jobmanager.rpc.resource_manager import ResourceManager
+from jobmanager.rpc.si_registrations import ResourceManagers
+from jobmanager.rpc.views import allocation_status
+from jobmanager.runtime import Runtime
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.scheduler import DefaultScheduler
+from slotyard import limits
+from slotyard.errors import InvalidRequest, NotFound, Refused
+from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.wire.checks import check_size
+from slotyard.wire.v1 import jobs_pb2, resizes_pb2_grpc
+from slotyard.wire.v1 import resizes_pb2 as pb
+from slotyard.wire.values import seconds_of
+
+log = structlog.get_logger()
+
+_RECHECK_SECONDS: Final = 0.25
+_ORDERS_PER_MESSAGE: Final = 1000
+
+
+class ResizesService(resizes_pb2_grpc.ResizesServicer):
+    def __init__(self, runtime: Runtime, managers: ResourceManagers) -> None:
+        self._runtime = runtime
+        self._dispatcher = runtime.dispatcher
+        self._rm = runtime.dispatcher.rm
+        self._managers = managers
+        self._changed = asyncio.Event()
+        self._unsent: list[dict[Allocation, None]] = []
+        """For each WatchResizes stream."""
+        self._dispatcher.shim_listeners.append(self._hear)
+
+    async def resize_job(self, request: jobs_pb2.ResizeJobRequest) -> jobs_pb2.ResizeResponse:
+        job = self._dispatcher.jobs.get(JobId(request.id))
+        if job is None or job.stopping:
+            state = job.graph.state if job else (await self._runtime.stored_summary(request.id)).state
+            raise Refused(f"job {request.id} is {state}, so there is nothing to resize")
+        change = _change_from(request.size)
+        parallelism, time_limit = _settings_from(request, job)
+        if not (change.names or parallelism or time_limit):
+            raise InvalidRequest("give a new size: cpus, memory, factor, parallelism or time")
+        application = job.pool.source.application
+        assert application
+        if change.names and (cause := self._rm.why_not_resize(application, change)):
+            raise Refused(cause)
+        with self._runtime.event() as now:
+            job.resize(change, parallelism, time_limit, now)
+        log.info("job_resized", job=request.id, resources=str(job.vertex.plan.resources))
+        await self._runtime.durable()
+        if request.wait:
+            await self._runtime.until(
+                request.id, lambda: _has_converged(application, ()) and not job.pool.surplus
+            )
+        return await self._response(application, ())
+
+    async def ResizeApplication(
+        self, request: pb.ResizeApplicationRequest, context: Call
+    ) -> jobs_pb2.ResizeResponse:
+        async with as_status(context):
+            async with self._managers.turn():
+                application = find_application(self._rm, request.id, request.partition)
+                if not application.submission.job:
+                    self._resize(application, _change_from(request.size), frozenset(request.keys))
+            if job := application.submission.job:
+                return await self.resize_job(
+                    jobs_pb2.ResizeJobRequest(id=job, size=request.size, wait=request.wait)
+                )
+            keys = frozenset(request.keys)
+            await self._until(lambda: not request.wait or _has_converged(application, keys))
+            return await self._response(application, keys)
+
+    async def WatchResizes(
+        self, request: pb.WatchResizesRequest, context: Call
+    ) -> AsyncIterator[pb.ResizeOrders]:
+        async with as_status(context):
+            manager = self._foreign(request.cluster)
+            unsent = dict.fromkeys(manager.known.uuids)
+            sent: dict[str, int] = {}
+            self._unsent.append(unsent)
+            try:
+                while self._managers.by_id.get(manager.id) is manager:
+                    orders = [order for each in unsent if (order := _order_for(each, manager))]
+                    orders = [order for order in orders if sent.get(order.uuid) != order.generation]
+                    unsent.clear()
+                    sent = {uuid: each for uuid, each in sent.items() if uuid in manager.known.by_uuid}
+                    sent.update((order.uuid, order.generation) for order in orders)
+                    for start in range(0, len(orders), _ORDERS_PER_MESSAGE):
+                        yield pb.ResizeOrders(
+                            cluster=manager.id, orders=orders[start : start + _ORDERS_PER_MESSAGE]
+                        )
+                    await self._until(
+                        lambda: bool(unsent) or self._managers.by_id.get(manager.id) is not manager
+                    )
+            finally:
+                self._unsent = [each for each in self._unsent if each is not unsent]
+            raise Refused(f"{manager.id} has registered again\nwatch anew")
+
+    async def ConfirmResizes(self, request: pb.ResizeOrders, context: Call) -> pb.ConfirmResizesResponse:
+        async with as_status(context), self._managers.turn():
+            known = self._foreign(request.cluster).known.by_uuid
+            with self._runtime.event():
+                for order in request.orders:
+                    if allocation := known.get(order.uuid):
+                        in_force = Resources({VCORE: order.vcore, MEMORY: order.memory})
+                        self._rm.confirm_size(allocation, order.generation, in_force, order.refusal[:1000])
+            return pb.ConfirmResizesResponse()
+
+    def _resize(self, application: Application, change: Change, keys: Collection[str]) -> None:
+        if not change.names:
+            raise InvalidRequest("give a new size: cpus, memory or factor")
+        asks, allocations = covered_by(application, keys)
+        if application.ended or not (asks or allocations):
+            which = " with those keys" if keys else ""
+            raise NotFound(f"application {application.id} holds and waits for nothing{which}")
+        if cause := self._rm.why_not_resize(application, change, keys):
+            raise Refused(cause)
+        with self._runtime.event():
+            self._rm.resize(application, change, keys)
+            if application.partition == self._rm.home.name:
+                self._dispatcher.home_shim.asks_resized(application, asks)
+        log.info(
+            "application_resized", application=application.id, allocations=len(allocations), asks=len(asks)
+        )
+
+    def _foreign(self, cluster: str) -> ResourceManager:
+        manager = self._managers.named(cluster)
+        if manager.own_cluster:
+            raise Refused(
+                f"the JobManager itself puts sizes in force on the nodes of cluster {quoted(cluster)}"
+            )
+        return manager
+
+    async def _response(self, application: Application, keys: Collection[str]) -> jobs_pb2.ResizeResponse:
+        held = covered_by(application, keys)[1]
+        allocations = [allocation_status(each, self._managers.uuid_of(each)) for each in held]
+        await self._runtime.durable()
+        return jobs_pb2.ResizeResponse(allocations=allocations)
+
+    async def _until(self, condition: Callable[[], bool]) -> None:
+        """A release is no decision of the core's, so the condition is also looked at now and then."""
+        await self._runtime.durable()
+        while not condition():
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._changed.wait(), _RECHECK_SECONDS)
+
+    def _hear(self, decision: Decision, now: Now) -> None:
+        if isinstance(decision, Resized):
+            for unsent in self._unsent:
+                unsent[decision.allocation] = None
+            self._changed.set()
+            self._changed = asyncio.Event()
+
+
+def _change_from(size: jobs_pb2.Size) -> Change:
+    check_size(size)
+    return Change(
+        round(size.cpus * 1000) if size.HasField("cpus") else None,
+        size.memory if size.HasField("memory") else None,
+        size.factor if size.HasField("factor") else None,
+    )
+
+
+def _settings_from(request: jobs_pb2.ResizeJobRequest, job: DefaultScheduler) -> tuple[int, float]:
+    """The new parallelism and time limit, each 0 if it stays."""
+    label, time_limit = job.graph.plan.label, seconds_of(request.time_limit)
+    if label.bound_to:
+        raise Refused(f"job {request.id} runs a container of {label.application}\nresize that application")
+    if request.HasField("parallelism") and request.parallelism < 1:
+        raise InvalidRequest("parallelism must be 1 or more")
+    if request.parallelism and label.gang:
+        raise Refused(f"job {request.id} is a gang, whose {label.gang} tasks all run at once")
+    if request.HasField("time_limit") and not 0 < time_limit <= limits.DURATION_SECONDS:
+        raise InvalidRequest("time must be above zero, and at most ten years")
+    return request.parallelism, time_limit
+
+
+def _has_converged(application: Application, keys: Collection[str]) -> bool:
+    return not any(each.resizing for each in covered_by(application, keys)[1])
+
+
+def _order_for(allocation: Allocation, manager: ResourceManager) -> pb.ResizeOrder | None:
+    uuid, size = manager.known.uuids.get(allocation), allocation.ordered
+    if uuid is None or size is None:
+        return None
+    return pb.ResizeOrder(uuid=uuid, generation=allocation.generation, vcore=size[VCORE], memory=size[MEMORY])
