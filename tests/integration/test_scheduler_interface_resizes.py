@@ -136,7 +136,8 @@ def test_a_new_watch_gets_what_is_unconfirmed_and_a_stale_confirmation_is_ignore
     rm.watching.cancel()
     rm.resize(cpus=1)
 
-    assert next(orders := rm.watch()) == stale
+    orders = rm.watch()
+    assert next(orders) == stale
     rm.confirm(stale)
     latest = next(orders)
     rm.confirm(stale)
