@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from slotyard.runner.channel import Detail, Outcome
 from slotyard.signals import signal_name
+from slotyard.sizes import format_size
 from slotyard.states import Reason
 from taskmanager.keeper.commands import describe_exit
 from taskmanager.keeper.messages import Goodbye
@@ -38,6 +39,17 @@ def crash(goodbye: Goodbye | None, node: str) -> Detail:
     )
     detail.message, detail.stderr = f"the Python process that ran the call {how}", goodbye.stderr
     return detail
+
+
+def blame_memory(detail: Detail, limit: int, peak: int, memory_max: int) -> None:
+    """Whatever else became of the task, one of its processes was killed for lack of memory."""
+    used = f", with a peak of {format_size(peak)}" if peak > 0 else ""
+    if limit:
+        flag = "--memory-max" if memory_max else "--memory"
+        detail.message = f"it ran out of memory at its limit of {format_size(limit)}{used}; raise {flag}"
+    else:
+        detail.message = f"it was killed when its node ran out of memory{used}; reserve some with --memory"
+    detail.reason, detail.memory_limit, detail.blob = Reason.OUT_OF_MEMORY, limit, ""
 
 
 def failed_start(goodbye: Goodbye | None, node: str) -> Detail:

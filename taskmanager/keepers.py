@@ -16,6 +16,7 @@ import psutil
 import structlog
 
 from slotyard import processes
+from taskmanager.keeper.cgroups import remove_abandoned
 
 log = structlog.get_logger()
 
@@ -24,7 +25,8 @@ _MARKER: Final = "SLOTYARD_ALLOCATION_FILE"
 
 
 class Keepers:
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, cgroup_homes: Sequence[str]) -> None:
+        self._cgroup_homes = cgroup_homes
         self.pids: set[int] = set()
         self._state_dir = state_dir
         self._lock = os.open(state_dir / "keepers.lock", os.O_RDWR | os.O_CREAT, 0o600)
@@ -41,6 +43,7 @@ class Keepers:
         if slots_directory.exists() and any(slots_directory.iterdir()):
             # Keepers remove their directories, so these were killed together with their TaskManager.
             await _kill_until_gone(lambda: _tasks_under(slots_directory))
+        remove_abandoned(self._cgroup_homes)
         self._start_parent()
 
     def request(self, descriptors: Sequence[int]) -> None:
@@ -81,9 +84,10 @@ class Keepers:
 
     def _start_parent(self) -> tuple[subprocess.Popen[bytes], socket.socket]:
         ours, theirs = socket.socketpair()
+        arguments = [str(theirs.fileno()), str(self._lock), *self._cgroup_homes]
         with theirs:
             process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "taskmanager.keeper", str(theirs.fileno()), str(self._lock)],
+                [sys.executable, "-P", "-m", "taskmanager.keeper", *arguments],
                 env={**os.environ, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
                 cwd="/",
                 stdin=subprocess.DEVNULL,

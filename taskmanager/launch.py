@@ -1,18 +1,18 @@
 """Turns a slot's descriptor into what its keeper needs, above all the tasks' environment."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from slotyard.resources import MEMORY, VCORE, Resources, as_json
+from slotyard.resources import MEMORY, VCORE, Resources
 from slotyard.signals import parse_signal
 from slotyard.wire.v1 import jobs_pb2 as pb
-from slotyard.wire.values import seconds_of, unescape
+from slotyard.wire.v1 import taskmanagers_pb2
+from slotyard.wire.values import resources_from_wire, seconds_of, unescape
 from taskmanager.job_files import JobFiles
-from taskmanager.keeper.messages import Launch, Python
+from taskmanager.keeper.messages import CgroupFiles, Launch, Python
 
 DEFAULT_GRACE: Final = 30.0
 
@@ -34,13 +34,14 @@ class NodeFacts:
     name: str
     slots_directory: Path
     log_limit: int
+    has_gpus: bool
 
 
 def make_launch(
     slot: int,
     vertex: pb.Vertex,
-    granted: Resources,
-    rendezvous: Mapping[str, str],
+    descriptor: taskmanagers_pb2.SlotDescriptor,
+    cgroups: CgroupFiles,
     files: JobFiles,
     node: NodeFacts,
 ) -> Launch:
@@ -56,6 +57,12 @@ def make_launch(
             blobs=bytes(files.blobs),
             results=bytes(files.results),
         )
+    env = _environment(vertex, _identity(files, slot, node.name, descriptor.env))
+    env |= size_variables(vertex, resources_from_wire(descriptor.granted))
+    if node.has_gpus:
+        # The devices are the JobManager's to give, and their indexes are in NVML's order.
+        env[b"CUDA_VISIBLE_DEVICES"] = ",".join(descriptor.devices).encode()
+        env[b"CUDA_DEVICE_ORDER"] = b"PCI_BUS_ID"
     return Launch(
         job=files.job,
         slot=slot,
@@ -64,7 +71,7 @@ def make_launch(
         is_array=vertex.HasField("array") or vertex.HasField("gang"),
         task_count=_task_count(vertex),
         python=python,
-        env=_environment(vertex, granted, _identity(files, slot, node.name, rendezvous)),
+        env=env,
         directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
         umask=surroundings.umask if surroundings.HasField("umask") else None,
         output=unescape(surroundings.output),
@@ -72,10 +79,21 @@ def make_launch(
         signal=parse_signal(ending.signal or "TERM", "signal").value,
         grace=seconds_of(ending.grace) if ending.HasField("grace") else DEFAULT_GRACE,
         slot_directory=str(node.slots_directory / str(slot)),
-        allocation=json.dumps(as_json(granted)).encode() + b"\n",
+        cgroups=cgroups,
         log_directory=str(files.logs),
         log_limit=node.log_limit,
     )
+
+
+def size_variables(vertex: pb.Vertex, granted: Resources) -> dict[bytes, bytes]:
+    """The variables that follow the grant, less those that the submitter has set."""
+    surroundings = vertex.surroundings
+    inherited = () if surroundings.clean_env else surroundings.inherited_env
+    threads = b"%d" % max(1, granted[VCORE] // 1000)
+    env = {name: threads for name in _THREAD_COUNTS if name.decode() not in inherited}
+    env[b"SLOTYARD_CPUS"] = f"{granted[VCORE] / 1000:.10g}".encode()
+    env[b"SLOTYARD_MEMORY"] = b"%d" % granted[MEMORY]
+    return {name: value for name, value in env.items() if name.decode() not in surroundings.env}
 
 
 def _task_count(vertex: pb.Vertex) -> int:
@@ -93,9 +111,7 @@ def _identity(files: JobFiles, slot: int, node: str, rendezvous: Mapping[str, st
     return {name.encode(): str(value).encode() for name, value in variables.items()}
 
 
-def _environment(
-    vertex: pb.Vertex, granted: Resources, identity: Mapping[bytes, bytes]
-) -> dict[bytes, bytes]:
+def _environment(vertex: pb.Vertex, identity: Mapping[bytes, bytes]) -> dict[bytes, bytes]:
     surroundings = vertex.surroundings
     if surroundings.clean_env:
         base = {name: os.environb[name] for name in _CLEAN if name in os.environb}
@@ -108,14 +124,8 @@ def _environment(
             for name, value in os.environb.items()
             if not name.startswith(b"SLOTYARD_") and name not in _THREAD_COUNTS
         }
-    env = dict.fromkeys(_THREAD_COUNTS, b"%d" % max(1, granted[VCORE] // 1000))
-    env |= {name: value for name, value in base.items() if name not in _STALE}
-    env |= {
-        **identity,
-        b"SLOTYARD_CPUS": f"{granted[VCORE] / 1000:.10g}".encode(),
-        b"SLOTYARD_MEMORY": b"%d" % granted[MEMORY],
-        b"CUDA_VISIBLE_DEVICES": b"",
-    }
+    env = {name: value for name, value in base.items() if name not in _STALE}
+    env |= {**identity, b"CUDA_VISIBLE_DEVICES": b""}
     if vertex.HasField("command"):
         env[b"SLOTYARD_TASK_COUNT"] = b"%d" % _task_count(vertex)
     return env | {unescape(name): unescape(value) for name, value in surroundings.env.items()}

@@ -5,7 +5,7 @@ import os
 import platform
 import secrets
 import socket
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
@@ -23,8 +23,10 @@ from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.values import resources_to_wire
 from taskmanager.connection import Connection
 from taskmanager.data_port import DataPort
+from taskmanager.gpus import find_gpus, watch_foreign
 from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts
+from taskmanager.limits.enforcement import Enforcement, choose_enforcement
 from taskmanager.ports import PortLeases, ephemeral_ports, format_port_range, overlap
 from taskmanager.slots import Slots
 from taskmanager.uplink import Uplink
@@ -57,32 +59,46 @@ class Settings:
 async def serve(settings: Settings, stop: asyncio.Event) -> None:
     state_dir = settings.state_dir
     lock_state_directory(state_dir, "TaskManager", "stop it, or give this one another --name or --state-dir")
-    node = NodeFacts(settings.name, state_dir / "slots", settings.log_limit)
-    keepers, uplink = Keepers(state_dir), Uplink()
+    enforcement = choose_enforcement(settings.enforcement)
+    try:
+        await _serve(settings, enforcement, stop)
+    finally:
+        enforcement.close()
+    log.info("taskmanager_stopped", node=settings.name)
+
+
+async def _serve(settings: Settings, enforcement: Enforcement, stop: asyncio.Event) -> None:
+    state_dir, gpus = settings.state_dir, find_gpus(settings.gpus, settings.gpu_type)
+    node = NodeFacts(settings.name, state_dir / "slots", settings.log_limit, bool(gpus))
+    keepers, uplink = Keepers(state_dir, enforcement.homes), Uplink()
     await keepers.start(node.slots_directory)
     remove_tree(node.slots_directory)
     for private in (node.slots_directory, state_dir / "jobs"):
         private.mkdir(mode=0o700, exist_ok=True)
     data_port = DataPort(lambda: uplink.token)
-    slots = Slots(node, state_dir / "jobs", keepers, uplink, _port_leases(settings))
+    slots = Slots(node, state_dir / "jobs", keepers, uplink, _port_leases(settings), enforcement)
     try:
         port = await data_port.start(settings.data_port, state_dir / "data-port")
         connection = Connection(
             lambda: find_access(settings.access_file, settings.address),
-            _registration(settings, port),
+            _registration(settings, port, gpus, enforcement.name),
             settings.advertise,
             slots,
             uplink,
             data_port.set_connected,
         )
         log.info("taskmanager_started", node=settings.name, offer=str(settings.offer), data_port=port)
-        await first_to_end(connection.run(), slots.until_failure(), _leave_when(stop, slots, connection))
+        await first_to_end(
+            connection.run(),
+            slots.until_failure(),
+            watch_foreign(gpus, slots.devices, slots.set_foreign_gpus),
+            _leave_when(stop, slots, connection),
+        )
     finally:
         await slots.close()
         await uplink.close()
         await data_port.stop()
         keepers.close()
-    log.info("taskmanager_stopped", node=settings.name)
 
 
 def _port_leases(settings: Settings) -> PortLeases:
@@ -105,7 +121,9 @@ async def _leave_when(stop: asyncio.Event, slots: Slots, connection: Connection)
         await asyncio.sleep(_FAREWELL_SECONDS)
 
 
-def _registration(settings: Settings, data_port: int) -> pb.RegisterTaskManagerRequest:
+def _registration(
+    settings: Settings, data_port: int, gpus: Sequence[jobs_pb2.Gpu], enforcement: str
+) -> pb.RegisterTaskManagerRequest:
     # The kernel's host name, and no look-up: a resolver can be slow, wrong or outside the cluster.
     fqdn, memory = socket.gethostname(), psutil.virtual_memory()
     return pb.RegisterTaskManagerRequest(
@@ -127,4 +145,6 @@ def _registration(settings: Settings, data_port: int) -> pb.RegisterTaskManagerR
         labels=settings.labels,
         incarnation=secrets.token_hex(8),
         directory=str(settings.state_dir / "jobs"),
+        gpus=gpus,
+        enforcement=enforcement,
     )

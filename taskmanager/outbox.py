@@ -5,14 +5,17 @@ from collections import deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Final
 
 import msgspec
 
 from slotyard import limits
-from slotyard.runner.channel import Outcome
+from slotyard.runner.channel import Outcome, Usage
 from slotyard.wire.v1 import calls_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from taskmanager.slot_table import AttemptKey, Queued
+
+_UNTOLD: Final = Usage()
 
 
 @dataclass(slots=True, eq=False)
@@ -38,12 +41,18 @@ class Outbox:
         self._gathering: dict[int, _Gathering] = {}
         self._kept: dict[int, pb.ReportItem] = {}
         self._ids = count(1)
+        self._shortages: dict[int, int] = {}
 
     def __bool__(self) -> bool:
-        return bool(self._unsent)
+        return bool(self._unsent or self._shortages)
 
     def put(self, item: pb.ReportItem) -> None:
         self._unsent.append(item)
+        self.wake.set()
+
+    def put_shortage(self, allocation: int, limit: int) -> None:
+        """Only a slot's latest is kept, since they repeat for as long as the JobManager is away."""
+        self._shortages[allocation] = limit
         self.wake.set()
 
     def put_outcomes(
@@ -77,20 +86,26 @@ class Outbox:
             else:
                 items.append(item)
                 size += item.ByteSize()
+        while self._shortages and not self._unsent:
+            allocation, limit = self._shortages.popitem()
+            items.append(pb.ReportItem(memory_short=pb.MemoryShort(allocation=allocation, limit=limit)))
         return items
 
-    def start_over(self, held: Iterable[pb.Attempts]) -> None:
+    def start_over(self, held: Iterable[pb.Attempts], foreign_gpus: Sequence[str]) -> None:
         """Replaces what is unsent with the account that opens a new stream, which says all that it did."""
         for gathering in list(self._gathering.values()):
             self._seal(gathering)
         self._unsent = deque(self._kept.values())
         self._unsent.extend(pb.ReportItem(held=attempts) for attempts in held)
+        self._shortages.clear()
+        self.put(pb.ReportItem(foreign_gpus=pb.ForeignGpus(ids=foreign_gpus)))
         self.put(pb.ReportItem(account_complete=True))
 
     def clear(self) -> None:
         self._unsent.clear()
         self._gathering.clear()
         self._kept.clear()
+        self._shortages.clear()
 
     def _seal(self, gathering: _Gathering) -> list[pb.ReportItem]:
         del self._gathering[gathering.allocation]
@@ -113,6 +128,10 @@ class Outbox:
         message.ended.extend([outcome.ended for outcome in outcomes])
         if slot.has_values:
             message.values.extend([outcome.value for outcome in outcomes])
+        if any(outcome.usage for outcome in outcomes):
+            usages = [outcome.usage or _UNTOLD for outcome in outcomes]
+            message.peak_memory.extend([usage.peak for usage in usages])
+            message.cpu_seconds.extend([usage.cpu_seconds for usage in usages])
         for subtask, outcome in zip(subtasks, outcomes, strict=True):
             if outcome.detail:
                 message.details[subtask].CopyFrom(

@@ -4,6 +4,7 @@ import asyncio
 from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
+from copy import copy
 from time import monotonic
 from typing import Final
 
@@ -17,6 +18,7 @@ from taskmanager import endings
 from taskmanager.job_files import JobFiles
 from taskmanager.keeper.messages import Goodbye, Launch
 from taskmanager.keepers import Keepers
+from taskmanager.limits.guard import Guard
 from taskmanager.outbox import Outbox, attempts_message
 from taskmanager.slot_table import AttemptKey, Deployment, Queued, SlotState, SlotTasks
 from taskmanager.worker import Worker
@@ -39,12 +41,15 @@ class Slot:
         upload: str,
         time_limit: float,
         files: JobFiles,
+        guard: Guard,
         keepers: Keepers,
         outbox: Outbox,
     ) -> None:
         self.id = launch.slot
         self.files = files
+        self.guard = guard
         self._launch = launch
+        self._resized_env: dict[bytes, bytes] | None = None
         self._upload = upload
         self._time_limit = time_limit
         self._keepers = keepers
@@ -62,8 +67,17 @@ class Slot:
         """When the task at the head can have started, at the earliest."""
         self._running: Queued | None = None
         """The task that has been reported as running."""
+        self._running_since = 0.0
         self._pinned: deque[tuple[int, set[str]]] = deque()
         self._sending: dict[AttemptKey, asyncio.Task[None]] = {}
+
+    @property
+    def keeper_pid(self) -> int | None:
+        return self._worker.keeper_pid if self._worker else None
+
+    @property
+    def busy_since(self) -> float | None:
+        return self._moved_at if self._tasks else None
 
     def held(self) -> pb.Attempts:
         return attempts_message(self.id, [*self._sending, *self._tasks.held()])
@@ -74,6 +88,32 @@ class Slot:
         self._tasks.staged.append(deployment)
         self._feed()
         self._watch_for_stall()
+        self.guard.note_work()
+
+    def set_variables(self, env: dict[bytes, bytes]) -> None:
+        """For later tasks. Those that are queued ahead go back, to come again with the new values."""
+        self._resized_env = env
+        self._launch.env.update(env)
+        if len(self._tasks.queued) > 1 and self._worker and self._worker.takes_tasks:
+            head = self._tasks.queued[0][1]
+            self._take_back(lambda subtask: subtask != head)
+
+    def set_time_limit(self, seconds: float) -> None:
+        self._time_limit = seconds
+        if running := self._running:
+            self._head_ended()
+            self._time(running)
+
+    def kill_for_memory(self, still_due: Callable[[], bool]) -> bool:
+        if not (worker := self._worker):
+            return False
+        # A runner that has yet to finish a call keeps its queue, which fails if it cannot even start.
+        if self._worker_has_claimed or not self._launch.python:
+            self._take_back(lambda _: True)
+        worker.collect()
+        if due := still_due():
+            worker.kill()
+        return due
 
     def cancel(self, subtasks: Collection[int], stop_running: bool, reason: str, message: str) -> None:
         running = self._take_back(subtasks.__contains__)
@@ -128,6 +168,7 @@ class Slot:
         try:
             if self._upload:
                 await first_to_end(self._released(), self.files.unpack_upload(self._upload))
+            await self.guard.prepare()
             if self._tasks.state is not SlotState.ACTIVE:
                 return
             await worker.start(self._launch)
@@ -186,7 +227,9 @@ class Slot:
 
     def _hand_over(self) -> None:
         tasks, worker = self._tasks, self._worker
-        while worker and tasks.staged and not self._stopping and tasks.state is SlotState.ACTIVE:
+        if not worker or not worker.takes_tasks:
+            return
+        while tasks.staged and not self._stopping and tasks.state is SlotState.ACTIVE:
             names = tasks.staged[0].blobs
             if not self.files.has(names):
                 return
@@ -196,14 +239,14 @@ class Slot:
             if names:
                 self.files.pin(names)
                 self._pinned.append((tickets[-1], names))
-            worker.send(
-                Batch(tickets.start, deployment.tasks, [callee.code for callee in deployment.callees])
-            )
+            codes = [callee.code for callee in deployment.callees]
+            worker.send(Batch(tickets.start, deployment.tasks, codes, self._resized_env))
             worker.issue(tickets)
 
     def _on_outcomes(self, outcomes: list[Outcome]) -> None:
         done = self._tasks.complete([outcome.ticket for outcome in outcomes])
         self._worker_has_claimed, self._moved_at = True, outcomes[-1].ended
+        self.guard.settle(outcomes)
         if self._stopping:
             for outcome in outcomes:
                 self._stopping.explain(outcome)
@@ -262,17 +305,17 @@ class Slot:
     def _worker_died(self, goodbye: Goodbye | None, unclaimed: list[int]) -> None:
         revocation = self._tasks.revoke(unclaimed, lambda _: True)
         claimed = self._tasks.complete([ticket for ticket, _, _ in self._tasks.queued])
+        detail = (endings.crash if claimed else endings.failed_start)(goodbye, self._launch.node)
+        usage = self.guard.worker_ended(self._moved_at, detail)
         for task in claimed:
-            outcome = Outcome(
-                task[0], self._moved_at, monotonic(), b"", endings.crash(goodbye, self._launch.node)
-            )
+            outcome = Outcome(task[0], self._moved_at, monotonic(), b"", copy(detail), usage)
             if self._stopping:
                 self._stopping.explain(outcome)
             self._report([task], [outcome])
         if claimed or self._worker_has_claimed or self._tasks.state is not SlotState.ACTIVE:
             self._return(revocation.returned)
         else:
-            self._fail(revocation.returned, endings.failed_start(goodbye, self._launch.node))
+            self._fail(revocation.returned, detail)
         while self._pinned:
             self.files.unpin(self._pinned.popleft()[1])
         self._head_ended()
@@ -332,13 +375,16 @@ class Slot:
     def _note_running(self, running: Queued) -> None:
         if running != self._running:
             self._head_ended()
-            self._running = running
+            self._running_since = self._moved_at
+            self._time(running)
             self.repeat_running()
-            if self._time_limit:
-                message = f"it passed its time limit of {format_duration(self._time_limit)}"
-                self._limit_timer = self._loop.call_later(
-                    self._time_limit, self._stop, running, Reason.TIME_LIMIT, message
-                )
+
+    def _time(self, running: Queued) -> None:
+        self._running = running
+        if self._time_limit:
+            message = f"it passed its time limit of {format_duration(self._time_limit)}"
+            left = max(self._running_since + self._time_limit - monotonic(), 0)
+            self._limit_timer = self._loop.call_later(left, self._stop, running, Reason.TIME_LIMIT, message)
 
     def _head_ended(self) -> None:
         self._running = None

@@ -2,19 +2,24 @@
 
 import asyncio
 import os
-from collections.abc import Coroutine
+from collections.abc import Coroutine, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+from slotyard.daemon import first_to_end
 from slotyard.errors import Refused
 from slotyard.files import remove_tree
 from slotyard.states import Reason
 from slotyard.wire.v1 import calls_pb2, jobs_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
-from slotyard.wire.values import resources_from_wire, seconds_of
+from slotyard.wire.values import resources_from_wire, resources_to_wire, seconds_of
 from taskmanager.job_files import JobFiles
 from taskmanager.keepers import Keepers
-from taskmanager.launch import NodeFacts, make_launch
+from taskmanager.launch import NodeFacts, make_launch, size_variables
+from taskmanager.limits.enforcement import Enforcement
+from taskmanager.limits.guard import Guard, Terms
 from taskmanager.log_pages import read_page
 from taskmanager.outbox import Outbox
 from taskmanager.ports import PortLeases
@@ -23,9 +28,20 @@ from taskmanager.slot_table import Callee, Deployment
 from taskmanager.uplink import Uplink
 
 
+class _Description(NamedTuple):
+    vertex: jobs_pb2.Vertex
+    devices: Sequence[str]
+
+
 class Slots:
     def __init__(
-        self, node: NodeFacts, jobs_root: Path, keepers: Keepers, uplink: Uplink, ports: PortLeases
+        self,
+        node: NodeFacts,
+        jobs_root: Path,
+        keepers: Keepers,
+        uplink: Uplink,
+        ports: PortLeases,
+        enforcement: Enforcement,
     ) -> None:
         self.outbox = Outbox()
         self.journal_id = ""
@@ -37,6 +53,9 @@ class Slots:
         self._keepers = keepers
         self._uplink = uplink
         self._slots: dict[int, Slot] = {}
+        self._enforcement = enforcement
+        self._descriptions: dict[int, _Description] = {}
+        self._foreign_gpus: list[str] = []
         self._files: dict[int, JobFiles] = {}
         self._emptied = asyncio.Event()
         self._duties: set[asyncio.Task[None]] = set()
@@ -48,6 +67,14 @@ class Slots:
     def allocations(self) -> list[int]:
         return [*self._slots, *(self._declined or ())]
 
+    def devices(self) -> set[str]:
+        """The GPUs that slots hold."""
+        return {device for each in self._descriptions.values() for device in each.devices}
+
+    def set_foreign_gpus(self, ids: list[str]) -> None:
+        self._foreign_gpus = ids
+        self.outbox.put(pb.ReportItem(foreign_gpus=pb.ForeignGpus(ids=ids)))
+
     async def until_failure(self) -> None:
         """Raises the error of the first duty that has a bug."""
         await self._failure
@@ -58,7 +85,7 @@ class Slots:
         return []
 
     def open_account(self) -> None:
-        self.outbox.start_over([slot.held() for slot in self._slots.values()])
+        self.outbox.start_over([slot.held() for slot in self._slots.values()], self._foreign_gpus)
         for slot in self._slots.values():
             slot.repeat_running()
 
@@ -75,6 +102,10 @@ class Slots:
             case "free_slot":
                 self._ports.release(instruction.free_slot)
                 self.outbox.put(pb.ReportItem(freed=instruction.free_slot))
+            case "resize_slot":
+                self._spawn(self._resize(instruction.resize_slot))
+            case "set_time_limit" if slot := self._slots.get(instruction.set_time_limit.allocation):
+                slot.set_time_limit(instruction.set_time_limit.seconds)
             case "lease_port":
                 self.outbox.put(pb.ReportItem(port_leased=self._lease_port(instruction.lease_port)))
             case "fetch_logs":
@@ -101,6 +132,21 @@ class Slots:
         for duty in self._duties:
             duty.cancel()
         await asyncio.gather(*self._duties, return_exceptions=True)
+
+    async def _resize(self, order: pb.ResizeSlot) -> None:
+        granted, refusal = resources_from_wire(order.granted), ""
+        if slot := self._slots.get(order.allocation):
+            vertex = self._descriptions[slot.id].vertex
+            refusal = await slot.guard.resize(granted, slot)
+            granted = slot.guard.granted
+            slot.set_variables(size_variables(vertex, granted))
+        answer = pb.SlotResized(
+            allocation=order.allocation,
+            generation=order.generation,
+            granted=resources_to_wire(granted),
+            refusal=refusal,
+        )
+        self.outbox.put(pb.ReportItem(slot_resized=answer))
 
     def _lease_port(self, allocation: int) -> pb.PortLeased:
         try:
@@ -138,20 +184,28 @@ class Slots:
         files = self._files[job]
         files.slots += 1
         self._ports.keep(allocation)
-        granted = resources_from_wire(descriptor.granted)
-        launch = make_launch(allocation, vertex, granted, descriptor.env, files, self._node)
-        time_limit = seconds_of(vertex.ending.time_limit)
+        self._descriptions[allocation] = _Description(vertex, descriptor.devices[:])
+        enforcer = self._enforcement.for_slot(allocation)
+        launch = make_launch(allocation, vertex, descriptor, enforcer.files, files, self._node)
+        terms = Terms(
+            Path(launch.slot_directory), vertex.memory_max, descriptor.unlimited_cpu, bool(launch.python)
+        )
+        guard = Guard(enforcer, resources_from_wire(descriptor.granted), terms)
+        time_limit = descriptor.time_limit or seconds_of(vertex.ending.time_limit)
         slot = self._slots[allocation] = Slot(
-            launch, vertex.surroundings.upload, time_limit, files, self._keepers, self.outbox
+            launch, vertex.surroundings.upload, time_limit, files, guard, self._keepers, self.outbox
         )
         self._spawn(self._run(slot))
         return slot
 
     async def _run(self, slot: Slot) -> None:
-        await slot.run()
+        try:
+            await first_to_end(slot.run(), slot.guard.watch(slot, partial(self.outbox.put_shortage, slot.id)))
+        finally:
+            await slot.guard.close()
         if (left := self._node.slots_directory / str(slot.id)).exists():
             await asyncio.to_thread(remove_tree, left)
-        del self._slots[slot.id]
+        del self._slots[slot.id], self._descriptions[slot.id]
         self._ports.release(slot.id)
         self.outbox.put(pb.ReportItem(freed=slot.id))
         self._emptied.set()

@@ -98,6 +98,14 @@ class Worker(asyncio.Protocol):
         return bool(data)
 
     @property
+    def keeper_pid(self) -> int | None:
+        return None if self._keeper_gone.is_set() else self._pid
+
+    @property
+    def takes_tasks(self) -> bool:
+        return self._issue is not None
+
+    @property
     def is_resting(self) -> bool:
         return self._rest is not None
 

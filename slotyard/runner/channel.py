@@ -14,7 +14,7 @@ from typing import Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-VERSION: Final = 1
+VERSION: Final = 2
 TICKET: Final = struct.Struct("=I")
 TICKET_MASK: Final = 0xFFFFFFFF
 _LENGTH: Final = struct.Struct("=I")
@@ -30,6 +30,8 @@ class Batch(msgspec.Struct, array_like=True, gc=False):
     first_ticket: int
     tasks: list[Task]
     codes: list[bytes]
+    env: dict[bytes, bytes] | None = None
+    """The variables that a resize of the slot has changed."""
 
 
 class Detail(msgspec.Struct, gc=False, omit_defaults=True):
@@ -43,6 +45,17 @@ class Detail(msgspec.Struct, gc=False, omit_defaults=True):
     logged: bool = False
     unstarted: bool = False
     blob_bytes: int = 0
+    memory_limit: int = 0
+
+
+class Usage(msgspec.Struct, array_like=True, gc=False):
+    """Of one task and all its processes. -1: it cannot be told."""
+
+    cpu_seconds: float = -1.0
+    peak: int = -1
+    """Bytes. A worker knows only its largest process's, which the TaskManager then corrects."""
+    kills: int = 0
+    """Processes that the kernel killed for lack of memory."""
 
 
 class Outcome(msgspec.Struct, array_like=True, gc=False):
@@ -51,6 +64,7 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     ended: float
     value: bytes = b""
     detail: Detail | None = None
+    usage: Usage | None = None
 
 
 _encode: Final = msgspec.msgpack.Encoder().encode

@@ -7,19 +7,20 @@ import pickle
 import sys
 from collections.abc import Callable
 from contextlib import suppress
-from time import monotonic
+from time import monotonic, process_time
 from typing import Final
 
 from slotyard import limits, processes
 from slotyard.attempt_id import attempt_number
 from slotyard.runner import channel, values
 from slotyard.runner.channel import Detail, Outcome, TaskSource, wire_text
+from slotyard.runner.usage import SHORTEST_METERED_CALL, Meter
 from slotyard.states import Reason
 
 _FUNCTIONS_KEPT: Final = 64
 
 
-def main(version: str, blobs: str, results: str, *inherited: str) -> None:
+def main(version: str, blobs: str, results: str, kills_file: str, *inherited: str) -> None:
     if int(version) != channel.VERSION:
         sys.exit(
             f"{sys.executable} has a version of Slotyard that this node's cannot work with; install the "
@@ -35,11 +36,12 @@ def main(version: str, blobs: str, results: str, *inherited: str) -> None:
         sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable(all_threads=False)
     with suppress(EOFError, ConnectionError):
-        Runner(TaskSource(descriptors), results).serve()
+        Runner(TaskSource(descriptors), results, Meter(kills_file)).serve()
 
 
 class Runner:
-    def __init__(self, source: TaskSource, results: str) -> None:
+    def __init__(self, source: TaskSource, results: str, meter: Meter) -> None:
+        self._meter = meter
         self._source = source
         self._results = results
         self._functions: dict[bytes, Callable[..., object]] = {}
@@ -54,7 +56,10 @@ class Runner:
             ticket, (_, attempt, arguments, code) = source.claim()
             if attempt != attempt_shown:
                 os.environ["SLOTYARD_ATTEMPT"], attempt_shown = str(attempt_number(attempt)), attempt
-            started = monotonic()
+            if source.batch.env:
+                os.environb.update(source.batch.env)
+                source.batch.env = None
+            started, cpu_before = monotonic(), process_time()
             detail: Detail | None
             if broken:
                 value, detail = self._failure(broken, Reason.LAUNCH_FAILED, "the initializer raised ")
@@ -63,7 +68,10 @@ class Runner:
             _flush_output()
             if os.getpid() != pid:
                 os._exit(0)  # The call forked, and this is the child.
-            source.report(Outcome(ticket, started, monotonic(), value, detail))
+            outcome = Outcome(ticket, started, monotonic(), value, detail)
+            if outcome.ended - started >= SHORTEST_METERED_CALL:
+                outcome.usage = self._meter.after_call(process_time() - cpu_before)
+            source.report(outcome)
             if processes.may_have_children() and processes.living_children() - kept_children:
                 # No process outlives its call. The keeper ends them all, and the slot gets a fresh runner.
                 os._exit(0)

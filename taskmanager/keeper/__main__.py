@@ -4,10 +4,13 @@ import os
 import signal
 import socket
 import sys
+import time
 import traceback
+from contextlib import suppress
 
 from slotyard import processes
 from slotyard.runner.channel import Descriptors
+from taskmanager.keeper.cgroups import remove_abandoned
 from taskmanager.keeper.keeper import keep
 
 
@@ -30,6 +33,14 @@ def main(requests: socket.socket, lock: int) -> None:
             os.close(descriptor)
 
 
+def _clear_up(cgroup_homes: list[str]) -> None:
+    """A TaskManager that stops in order kills this process first, so this one has died."""
+    with suppress(ChildProcessError):
+        os.wait()  # With SIGCHLD ignored, this lasts until every keeper has gone.
+    time.sleep(0.05)  # A dying process closes its files one by one, its cgroups' locks among them.
+    remove_abandoned(cgroup_homes)
+
+
 def _become_keeper(control: int, descriptors: Descriptors) -> None:
     try:
         for descriptor in (control, *descriptors):
@@ -46,3 +57,5 @@ def _become_keeper(control: int, descriptors: Descriptors) -> None:
 
 if __name__ == "__main__":
     main(socket.socket(fileno=int(sys.argv[1])), int(sys.argv[2]))
+    if sys.argv[3:]:
+        _clear_up(sys.argv[3:])

@@ -5,7 +5,8 @@ import os
 from time import monotonic
 
 from slotyard.attempt_id import attempt_number
-from slotyard.runner.channel import Detail, Outcome, Task, TaskSource
+from slotyard.runner.channel import Detail, Outcome, Task, TaskSource, Usage
+from slotyard.runner.usage import Meter
 from slotyard.signals import signal_name
 from slotyard.states import Reason
 from taskmanager.keeper.messages import Launch
@@ -24,22 +25,25 @@ class Commands:
         self._launch = launch
         self._surroundings = surroundings
         self._supervisor = supervisor
+        self._meter = Meter(launch.cgroups.kills)
         self._env = dict(surroundings.env)
         self._path = self._env.get(b"PATH", os.fsencode(os.defpath)).split(b":")
 
     def serve(self, source: TaskSource) -> None:
         while not self._supervisor.orphaned:
             ticket, task = source.claim()
+            if source.batch.env:
+                self._env.update(source.batch.env)
             started = monotonic()
             try:
-                ended, detail = self._run(ticket, task)
+                ended, detail, usage = self._run(ticket, task)
             except LaunchFailed as error:
                 code = error.exit_code if isinstance(error, _CannotExecute) else None
-                ended, detail = monotonic(), Detail(Reason.LAUNCH_FAILED, str(error), code)
+                ended, detail, usage = monotonic(), Detail(Reason.LAUNCH_FAILED, str(error), code), None
             self._surroundings.clean_scratch()
-            source.report(Outcome(ticket, started, ended, b"", detail))
+            source.report(Outcome(ticket, started, ended, b"", detail, usage))
 
-    def _run(self, ticket: int, task: Task) -> tuple[float, Detail | None]:
+    def _run(self, ticket: int, task: Task) -> tuple[float, Detail | None, Usage | None]:
         subtask, attempt, arguments, _ = task
         index, has_entry, entry = arguments.partition(b"\0")
         number, env, argv = attempt_number(attempt), self._env, self._launch.argv
@@ -54,14 +58,15 @@ class Commands:
         self._surroundings.enter()
         output = self._surroundings.open_output(subtask, number, values)
         try:
-            status, ended = self._supervisor.watch(self._spawn(argv), ticket, output)
+            end = self._supervisor.watch(self._spawn(argv), ticket, output)
         finally:
             output.close()
-        if status == 0:
-            return ended, Detail(logged=True) if output.logged else None
-        detail = describe_exit(status)
+        usage = self._meter.after_command(end.cpu_seconds, end.rss)
+        if end.status == 0 and not usage.kills:
+            return end.at, Detail(logged=True) if output.logged else None, usage
+        detail = describe_exit(end.status)
         detail.stderr, detail.logged = output.stderr_tail, output.logged
-        return ended, detail
+        return end.at, detail, usage
 
     def _spawn(self, argv: list[bytes]) -> int:
         program, node = argv[0], self._launch.node

@@ -32,6 +32,7 @@ def keep(control: socket.socket, descriptors: Descriptors) -> None:
             else:
                 goodbye = _keep_commands(Commands(launch, surroundings, supervisor), descriptors)
         finally:
+            supervisor.doorway.leave()
             surroundings.remove()
         control.sendall(frame(goodbye))
 

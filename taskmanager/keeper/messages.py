@@ -1,6 +1,21 @@
 """What a TaskManager and a keeper say on the keeper's control socket."""
 
+from typing import Final
+
 import msgspec
+
+ALLOCATION_FILE: Final = "allocation.json"
+"""In the slot's directory. The TaskManager writes it."""
+
+
+class CgroupFiles(msgspec.Struct):
+    """All are empty for a slot without cgroups."""
+
+    inside: list[str] = []
+    """Writing to these joins the slot's cgroups."""
+    outside: list[str] = []
+    kills: str = ""
+    """Counts the processes that were killed for lack of memory."""
 
 
 class Python(msgspec.Struct):
@@ -33,8 +48,7 @@ class Launch(msgspec.Struct, tag=True):
     signal: int
     grace: float
     slot_directory: str
-    allocation: bytes
-    """The content of the allocation file."""
+    cgroups: CgroupFiles
     log_directory: str
     log_limit: int
 

@@ -48,7 +48,7 @@ def keep_runner(
         return Goodbye(launch_error=str(error))
     lent = map(os.fsencode, sys.path) if python.version == _OWN_VERSION else ()
     argv = [interpreter, b"-c", _BOOT, python.version.encode(), b"\n".join(python.path), b"\n".join(lent)]
-    argv += [b"%d" % channel.VERSION, python.blobs, python.results]
+    argv += [b"%d" % channel.VERSION, python.blobs, python.results, os.fsencode(launch.cgroups.kills)]
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
         argv.append(b"%d" % descriptor)
@@ -56,7 +56,7 @@ def keep_runner(
         pid = supervisor.spawn(interpreter, argv, surroundings.env)
     except OSError as error:
         return Goodbye(launch_error=f"node {launch.node} cannot run {shown(interpreter)}: {error.strerror}")
-    status, _ = supervisor.watch(pid, None, output)
+    status = supervisor.watch(pid, None, output).status
     output.close()
     return Goodbye(status, output.stderr_tail)
 

@@ -5,22 +5,40 @@ import select
 import signal
 import socket
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from time import monotonic
 from typing import Final
 
 from slotyard import processes
 from slotyard.runner.channel import Inbox
+from taskmanager.keeper.cgroups import Doorway
 from taskmanager.keeper.messages import Launch, Stop
 from taskmanager.keeper.output import Output
 from taskmanager.logs import FRAME_BYTES, STDERR, STDOUT
 
 _KILL_AGAIN_SECONDS: Final = 0.05
+_STEP_OUT_SECONDS: Final = 0.02
+"""The keeper leaves the slot's cgroups once a program has run this long."""
+
+
+@dataclass(slots=True)
+class End:
+    """How a program ended, and what it and all its processes used."""
+
+    status: int = 0
+    """Its exit code, or minus its signal."""
+    at: float = 0.0
+    """0 while it runs."""
+    cpu_seconds: float = 0.0
+    rss: int = 0
+    """The largest `ru_maxrss`."""
 
 
 class Supervisor:
     def __init__(self, control: socket.socket, orders: Inbox[Launch | Stop], launch: Launch) -> None:
         self.orphaned = False
         """The TaskManager has gone, or wants the slot gone at once."""
+        self.doorway = Doorway(launch.cgroups)
         self._control = control.fileno()
         self._orders = orders
         self._launch = launch
@@ -46,35 +64,38 @@ class Supervisor:
     def spawn(self, program: bytes, argv: Sequence[bytes], env: Mapping[bytes, bytes]) -> int:
         os.set_blocking(self._out, True)
         os.set_blocking(self._err, True)
+        self.doorway.enter()
         # A process group of its own, within the keeper's session. A new session makes a short task 8% slower.
         return os.posix_spawn(
             program, list(argv), env, file_actions=self._actions, setpgroup=0, setsigdef=self._to_default
         )
 
-    def watch(self, pid: int, ticket: int | None, output: Output) -> tuple[int, float]:
-        """Once no process is left: the program's exit code, or minus its signal, and when it ended."""
-        ending: tuple[int, float] | None = None
+    def watch(self, pid: int, ticket: int | None, output: Output) -> End:
+        """Returns once no process is left."""
+        end, step_out_at = End(), monotonic() + _STEP_OUT_SECONDS
         kill_at: float | None = None
         while True:
-            timeout = None if kill_at is None else min(max(kill_at - monotonic(), 0), 3600) * 1000
+            if self.doorway.inside and (kill_at is not None or monotonic() >= step_out_at):
+                self.doorway.leave()
+            wake_at = step_out_at if self.doorway.inside else kill_at
+            timeout = None if wake_at is None else min(max(wake_at - monotonic(), 0), 3600) * 1000
             ready = () if self._orders.pending else self._poller.poll(timeout)
             childless = False
             for descriptor, _ in ready:
                 if descriptor == self._woken:
                     os.read(descriptor, 4096)
-                    status, childless = _reap(pid)
-                    ending = ending or (None if status is None else (status, monotonic()))
+                    childless = _reap(pid, end)
                 elif descriptor == self._control:
                     self._read_orders()
                 else:
                     self._copy(descriptor, output)
-            if childless and ending:
+            if childless and end.at:
                 self._finish(pid, output)
-                return ending
+                return end
             stop = self._order_to_stop(ticket)
             if stop and stop.notice:
                 output.notice(stop.notice)
-            if (stop or ending) and kill_at is None and not self.orphaned:
+            if (stop or end.at) and kill_at is None and not self.orphaned:
                 processes.signal_descendants(os.getpid(), self._launch.signal, signal.SIGCONT)
                 kill_at = monotonic() + self._launch.grace
             if self.orphaned or (kill_at is not None and monotonic() >= kill_at):
@@ -103,13 +124,15 @@ class Supervisor:
                 self._copy(descriptor, output)
 
 
-def _reap(pid: int) -> tuple[int | None, bool]:
-    """The exit code of `pid` if it has just ended, and whether no child is left."""
-    code = None
+def _reap(pid: int, end: End) -> bool:
+    """Adds the children that have ended to `end`, and says whether none is left."""
     try:
-        while (reaped := os.waitpid(-1, os.WNOHANG))[0]:
-            if reaped[0] == pid:
-                code = os.waitstatus_to_exitcode(reaped[1])
+        while (reaped := os.wait4(-1, os.WNOHANG))[0]:
+            child, status, used = reaped
+            end.cpu_seconds += used.ru_utime + used.ru_stime
+            end.rss = max(end.rss, used.ru_maxrss)
+            if child == pid and not end.at:
+                end.status, end.at = os.waitstatus_to_exitcode(status), monotonic()
     except ChildProcessError:
-        return code, True
-    return code, False
+        return True
+    return False

@@ -8,7 +8,7 @@ from typing import Final
 
 from slotyard.files import remove_tree
 from slotyard.runner.channel import wire_text
-from taskmanager.keeper.messages import Launch
+from taskmanager.keeper.messages import ALLOCATION_FILE, Launch
 from taskmanager.keeper.output import Output
 from taskmanager.logs import LogWriter, log_path
 
@@ -32,7 +32,7 @@ class Surroundings:
     def __init__(self, launch: Launch) -> None:
         self._launch = launch
         self._scratch = os.path.join(launch.slot_directory, "scratch")
-        self._allocation_file = os.path.join(launch.slot_directory, "allocation.json")
+        self._allocation_file = os.path.join(launch.slot_directory, ALLOCATION_FILE)
         self._made = False
         self.directory = launch.directory or os.fsencode(self._scratch)
         if launch.python and not launch.directory and os.path.isdir(launch.python.directory):
@@ -98,8 +98,6 @@ class Surroundings:
     def _make_slot_directory(self) -> None:
         try:
             os.makedirs(self._scratch, mode=0o700, exist_ok=True)
-            with open(self._allocation_file, "wb") as file:
-                file.write(self._launch.allocation)
         except OSError as error:
             raise LaunchFailed(
                 f"node {self._launch.node} cannot make {self._scratch}: {error.strerror}"
