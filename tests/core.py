@@ -5,8 +5,10 @@ from collections import Counter
 
 from jobmanager.config.loading import load
 from jobmanager.core.decisions import Allocated, Cause, Recalled, Revoked
+from jobmanager.core.devices import Device
 from jobmanager.core.objects import Shape, Submission, Terms
 from jobmanager.core.placement import Applicant
+from jobmanager.core.resizing import Change
 from jobmanager.core.rmproxy import RMProxy
 from slotyard.resources import VCORE, Resources
 
@@ -27,6 +29,11 @@ def terms(count=1, require=(), node="", resources=None, **others):
     return Terms(Shape(cpus(count, **(resources or {})), frozenset(require), node), **others)
 
 
+def gpus(count, kind="", **others):
+    amount = round(count * 1000)
+    return terms(resources={"gpus": amount, **({f"gpus:{kind}": amount} if kind else {})}, **others)
+
+
 def held(ask):
     return list(ask.allocations.values())
 
@@ -41,8 +48,10 @@ class Core:
         for name, count in nodes.items():
             self.add_node(name, cpus(count))
 
-    def add_node(self, name, capacity, labels=None):
-        node = self.rm.add_node(self.partition, name, capacity, labels or {})
+    def add_node(self, name, capacity, labels=None, gpus=()):
+        """`gpus` gives each device's type."""
+        devices = [Device(str(number), kind) for number, kind in enumerate(gpus)]
+        node = self.rm.add_node(self.partition, name, capacity, labels or {}, devices)
         self.rm.set_schedulable(node, True)
         return node
 
@@ -88,6 +97,20 @@ class Core:
             each.allocation for each in taken if isinstance(each, Revoked) and each.cause is Cause.PREEMPTED
         ]
 
+    def resize(self, ask, cpus=None, **change):
+        """Returns the refusal, if there is one."""
+        change = Change(cpus and round(cpus * 1000), **change)
+        if (cause := self.rm.why_not_resize(ask.application, change)) is None:
+            self.rm.resize(ask.application, change)
+            self.schedule()
+        return cause
+
+    def confirm(self):
+        """Every node carries out its orders."""
+        while ordered := [each for each in self.partition.books.root.allocations if each.ordered is not None]:
+            self.rm.confirm_size(ordered[0], ordered[0].generation, ordered[0].ordered)
+            self.schedule()
+
     def why(self, ask):
         return self.rm.why_waiting(ask.application)
 
@@ -116,6 +139,17 @@ def audit(partition):
         holders = [each for each in books.reservations if pool in each.holds]
         assert set(holders) == {*pool.promises, *filter(None, [pool.gathering])}
         assert pool.promised == total(each.holds[pool] for each in holders if each.promise)
+        growing = [each for each in allocations if pool in (each.growth or {})]
+        assert set(pool.growing) == set(growing)
+        assert pool.growth == total(each.growth[pool] for each in growing)
+    for allocation in allocations:
+        assert allocation.granted == allocation.in_force.larger(allocation.ordered or allocation.in_force)
+        if allocation.node.devices:
+            assert sum(each.holders[allocation] for each in allocation.devices) == allocation.granted["gpus"]
+            assert len(allocation.devices) == -(-allocation.granted["gpus"] // 1000)
+    for node in books.nodes.by_id.values():
+        assert all(sum(each.holders.values()) <= 1000 for each in node.devices)
+        assert all(holder.live for each in node.devices for holder in each.holders)
     for account in accounts:
         members = [each for each in applications if account in each.accounts]
         assert (account.members, account.seats) == (len(members), sum(each.seated for each in members))

@@ -49,8 +49,11 @@ class Change:
 def covered_by(application: Application, keys: Collection[str]) -> tuple[list[Ask], list[Allocation]]:
     """No keys means all."""
     asks = [ask for key, ask in application.asks.items() if not keys or key in keys]
-    held = application.allocations.values()
-    return asks, [each for each in held if not each.releasing and (not keys or each.ask.key in keys)]
+    # A job's recalled slot may have started a long task, and then stays after all.
+    held = (
+        each for each in application.allocations.values() if application.submission.job or not each.releasing
+    )
+    return asks, [each for each in held if not keys or each.ask.key in keys]
 
 
 def side_by_side(application: Application) -> bool:

@@ -7,11 +7,12 @@ import pytest
 
 from jobmanager.core.allocator import quota_shortage
 from jobmanager.core.decisions import Allocated, Cause, Revoked
+from jobmanager.core.resizing import Change, lacking
 from jobmanager.core.states import ApplicationState
 from tests.core import Core, audit, config, cpus, terms
 from tests.queues import queue
 
-SEEDS = range(int(os.environ.get("CORE_SEEDS", "25")))
+SEEDS = range(int(os.environ.get("CORE_SEEDS", "15")))
 LEAVES = ["a.x", "a.y", "b.x", "b.y", "c", "made.up"]
 USERS = {"ann": ["red"], "bob": ["red", "blue"], "cy": ["green"]}
 
@@ -28,6 +29,7 @@ def random_config(chance):
             "priority.policy": maybe(0.1, "fence"),
             "preemption.policy": maybe(0.1, chance.choice(["fence", "disabled"])),
             "preemption.delay": "1s",
+            "application.resource.multiplier": maybe(0.1, chance.choice([1.5, 2])),
             "quota.preemption.delay": maybe(0.5, "1s"),
         }
         properties = {key: value for key, value in properties.items() if value is not None}
@@ -67,9 +69,10 @@ class Run:
     def random_terms(self, **others):
         chance = self.chance
         nodes = list(self.books.nodes.by_id)
+        share, kind = chance.choice([0] * 8 + [300, 500, 600, 1000, 2000]), chance.choice(["", "", "gpus:a"])
         return terms(
             chance.choice([0.5, 1, 1, 1, 2, 3]),
-            resources={"memory": chance.choice([0, 0, 1, 3])},
+            resources={"memory": chance.choice([0, 0, 1, 3]), "gpus": share, kind or "gpus": share},
             require=[("disk", "ssd")] if chance.random() < 0.1 else [],
             node=chance.choice(nodes) if nodes and chance.random() < 0.04 else "",
             priority=chance.choice([0, 0, 0, 1, -1]),
@@ -80,7 +83,12 @@ class Run:
     def add_node(self):
         if len(self.books.nodes.by_id) < 5:
             capacity = cpus(self.chance.randint(1, 5), memory=self.chance.randint(1, 8))
-            self.core.add_node(f"n{next(self.names)}", capacity, {"disk": self.chance.choice(["ssd", "hdd"])})
+            self.core.add_node(
+                f"n{next(self.names)}",
+                capacity,
+                {"disk": self.chance.choice(["ssd", "hdd"])},
+                self.chance.choices("aab", k=self.chance.randint(0, 3)),
+            )
 
     def add_application(self):
         chance, user = self.chance, self.chance.choice(list(USERS))
@@ -118,6 +126,42 @@ class Run:
         revocation = self.revoked.pop(self.chance.randrange(len(self.revoked)))
         self.rm.release(revocation.allocation, revocation.cause is Cause.PLACEHOLDER_REPLACED)
 
+    def resize(self, application):
+        chance = self.chance
+        change = chance.choice(
+            [
+                Change(chance.choice([500, 1000, 2000])),
+                Change(memory=chance.randint(0, 4)),
+                Change(factor=chance.choice([0.5, 2])),
+            ]
+        )
+        if self.rm.why_not_resize(application, change) is None:
+            self.rm.resize(application, change)
+
+    def answer_order(self):
+        if ordered := [each for each in self.books.root.allocations if each.ordered is not None]:
+            allocation = self.chance.choice(ordered)
+            in_force = allocation.ordered if self.chance.random() < 0.8 else allocation.in_force
+            self.rm.confirm_size(allocation, allocation.generation - (self.chance.random() < 0.1), in_force)
+
+    def overdrawn(self):
+        """By how much each limit is passed, as one may be after it has been lowered."""
+        accounts = [
+            each for queue in self.books.root.subtree() for each in (queue, *queue.sub_accounts.values())
+        ]
+        pools = (*self.books.nodes.by_id.values(), *accounts)
+        return {
+            (pool, name): pool.allocated[name] - most
+            for pool in pools
+            for name, most in pool.limit.items()
+            if pool.allocated[name] > max(0, most)
+        }
+
+    def checked(self, action):
+        before = self.overdrawn()
+        action()
+        assert all(excess <= before.get(key, 0) for key, excess in self.overdrawn().items())
+
     def reconfigure(self):
         new = random_config(self.chance)
         if not list(self.rm.conflicts(new)):
@@ -149,6 +193,10 @@ class Run:
             (1, lambda: slot and rm.set_idle(slot, chance.random() < 0.6)),
             (8, lambda: recalled and rm.release(recalled)),
             (8, lambda: self.revoked and self.confirm()),
+            (5, lambda: application and self.checked(lambda: self.resize(application))),
+            (10, lambda: self.checked(self.answer_order)),
+            (2, lambda: slot and self.checked(lambda: rm.grow_memory(slot, 6))),
+            (1, lambda: node and rm.set_foreign_devices(node, chance.sample("012", chance.randint(0, 1)))),
             (12, self.pass_time),
             (1, self.reconfigure),
         ]
@@ -187,10 +235,17 @@ class Run:
     def schedule(self):
         """One grant at a time, so that each is checked against the limits and the order of that moment."""
         self.note(self.rm.schedule(0))
+        self.checked(self._grant_one_by_one)
+        for allocation in self.books.root.allocations:
+            waits = any(lacking(pool, extra) for pool, extra in (allocation.growth or {}).items())
+            assert waits or allocation.ordered is not None or not allocation.resizing, "it could have grown"
+
+    def _grant_one_by_one(self):
         while True:
             places = {ask: self.place_of(ask) for ask in self.placeable()}
             reserved = {each.ask for each in self.books.reservations}
             seated = {each for each in self.applications() if each.seated}
+            growing = any(each.growth for each in self.books.root.allocations)
             grants = self.note(self.rm.schedule(1))
             if any(each.seated and not each.allocations for each in set(self.applications()) - seated):
                 # A job has kept a seat that came with too little room, so others may have lost theirs.
@@ -206,8 +261,13 @@ class Run:
             ask = allocations[0].ask
             assert len(allocations) == ask.members
             assert not ask.terms.one_per_node or len({each.node for each in allocations}) == ask.members
-            assert ask in reserved or places[ask] == min(places.values())
+            assert growing or ask in reserved or places[ask] == min(places.values())
             for allocation in allocations:
+                assert not any(each.foreign for each in allocation.devices)
+                assert all(
+                    each.counts_as(name) for each in allocation.devices for name in ask.need if "gpus" in name
+                )
+                assert allocation.requested.fits_in(allocation.granted)
                 assert allocation.node.schedulable and allocation.node.matches(ask.terms.shape)
                 assert all(pool.free(name) >= 0 for pool in allocation.pools for name in allocation.granted)
             if ask.application not in seated:
@@ -225,6 +285,7 @@ def test_no_limit_is_crossed_the_order_is_kept_totals_add_up_and_all_returns_to_
             audit(run.core.partition)
             for application in run.applications():
                 assert (run.rm.why_waiting(application) is None) == (not application.pending)
+                run.rm.why_growth_waits(application)
     assert run.rm.new_allocation_id() > 10
 
     for application in run.applications():

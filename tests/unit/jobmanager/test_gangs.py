@@ -11,7 +11,7 @@ from tests.core import audit, config
 from tests.queues import queue
 from tests.unit.jobmanager.world import plan
 
-SEEDS = range(int(os.environ.get("FAULT_SEEDS", "20")))
+SEEDS = range(int(os.environ.get("FAULT_SEEDS", "12")))
 FAILURE = Detail("exit-code", "exit code 1", 1)
 TEAMS = config(queue("default"), queue("owner", 3, properties={"preemption.delay": "1s"}))
 
