@@ -30,6 +30,8 @@ _FASTEST_GROWTH: Final = 2e9
 _SOONEST, _USUAL, _LATEST = 0.01, 0.05, 0.5
 _SHRINK_MARGIN: Final = 1.02
 _REMOVAL_TRIES: Final = 100
+_LEAST_REAL_VCORE: Final = 100
+"""A slot with no CPU limit gets one when resized to this much. Less may be its token amount, multiplied."""
 
 
 class Watched(Protocol):
@@ -96,8 +98,7 @@ class Guard:
         async with self._resizing:
             vcore, memory, refusal = self.granted[VCORE], self.granted[MEMORY], ""
             try:
-                # A new amount of CPU is a request for it, which a token amount is not.
-                self._limits_cpu |= wanted[VCORE] != vcore
+                self._limits_cpu |= wanted[VCORE] != vcore and wanted[VCORE] >= _LEAST_REAL_VCORE
                 self._enforcer.set_cpu(wanted[VCORE] * self._limits_cpu)
                 vcore = wanted[VCORE]
                 if not (refusal := await self._set_memory(wanted[MEMORY], slot)):
