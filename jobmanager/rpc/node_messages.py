@@ -137,6 +137,7 @@ def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
             instruction.allocation,
             instruction.generation,
         )
+        item.resize_slot.unlimited_cpu = instruction.unlimited_cpu
         item.resize_slot.granted.CopyFrom(resources_to_wire(instruction.granted))
     elif isinstance(instruction, SetTimeLimit):
         item.set_time_limit.allocation, item.set_time_limit.seconds = (

@@ -8,10 +8,10 @@ from jobmanager.execution.graph import ExecutionGraph
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import SlotDescriptor, SubmitTasks
 from jobmanager.scheduling.records import Dispatched, JournalBuffer
-from jobmanager.scheduling.slot import Slot, SlotState
+from jobmanager.scheduling.slot import Slot, SlotState, has_token_cpu
 from jobmanager.scheduling.slot_pool import SlotPool
 from slotyard import limits
-from slotyard.resources import MEMORY, VCORE
+from slotyard.resources import MEMORY
 from slotyard.states import TaskState
 
 
@@ -107,5 +107,5 @@ class Deployer:
             slot.env,
             [device.id for device in allocation.devices],
             label.time_limit,
-            unlimited_cpu=bool(label.bound_to) and allocation.requested[VCORE] <= limits.LEAST_CPUS * 1000,
+            has_token_cpu(allocation),
         )

@@ -55,6 +55,7 @@ class ResizeSlot:
     allocation: int
     generation: int
     granted: Resources
+    unlimited_cpu: bool
 
 
 @dataclass(frozen=True, slots=True)

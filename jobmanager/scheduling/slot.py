@@ -10,6 +10,8 @@ from jobmanager.execution.attempt import Execution
 from jobmanager.execution.plan import JobId
 from jobmanager.scheduling.events import SlotResized
 from jobmanager.scheduling.gateway import Gateway
+from slotyard import limits
+from slotyard.resources import VCORE
 
 
 class SlotState(Enum):
@@ -64,3 +66,10 @@ class Slot:
     def transition(self, state: SlotState) -> None:
         assert state in TRANSITIONS[self.state], f"slot {self.id}: {self.state} -> {state}"
         self.state = state
+
+
+def has_token_cpu(allocation: Allocation) -> bool:
+    """A pod that requests no CPU holds the least that there is, which is not meant as a limit."""
+    return (
+        not allocation.application.submission.job and allocation.requested[VCORE] <= limits.LEAST_CPUS * 1000
+    )

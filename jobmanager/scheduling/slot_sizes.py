@@ -10,7 +10,7 @@ from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now, SlotResized
 from jobmanager.scheduling.gateway import ResizeSlot
 from jobmanager.scheduling.scheduler import DefaultScheduler
-from jobmanager.scheduling.slot import Slot, SlotState
+from jobmanager.scheduling.slot import Slot, SlotState, has_token_cpu
 
 
 class SlotSizes:
@@ -66,7 +66,9 @@ class SlotSizes:
                     slot.gateway.connections,
                 ):
                     slot.resize_sent = (generation, slot.gateway.connections)
-                    slot.gateway.send(ResizeSlot(slot.id, generation, ordered), now.steady)
+                    slot.gateway.send(
+                        ResizeSlot(slot.id, generation, ordered, has_token_cpu(allocation)), now.steady
+                    )
         if not silent:
             refused = next((each for each in answers if each.refusal), None)
             in_force, refusal = (refused.granted, refused.refusal) if refused else (ordered, "")

@@ -594,8 +594,11 @@ class ResizeSlot(google.protobuf.message.Message):
     ALLOCATION_FIELD_NUMBER: builtins.int
     GENERATION_FIELD_NUMBER: builtins.int
     GRANTED_FIELD_NUMBER: builtins.int
+    UNLIMITED_CPU_FIELD_NUMBER: builtins.int
     allocation: builtins.int
     generation: builtins.int
+    unlimited_cpu: builtins.bool
+    """As in SlotDescriptor."""
     @property
     def granted(self) -> slotyard.wire.v1.jobs_pb2.Resources: ...
     def __init__(
@@ -604,9 +607,10 @@ class ResizeSlot(google.protobuf.message.Message):
         allocation: builtins.int = ...,
         generation: builtins.int = ...,
         granted: slotyard.wire.v1.jobs_pb2.Resources | None = ...,
+        unlimited_cpu: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["granted", b"granted"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "generation", b"generation", "granted", b"granted"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "generation", b"generation", "granted", b"granted", "unlimited_cpu", b"unlimited_cpu"]) -> None: ...
 
 global___ResizeSlot = ResizeSlot
 
