@@ -137,7 +137,7 @@ class Slots:
         granted, refusal = resources_from_wire(order.granted), ""
         if slot := self._slots.get(order.allocation):
             vertex = self._descriptions[slot.id].vertex
-            refusal = await slot.guard.resize(granted, slot)
+            refusal = await slot.guard.resize(granted, order.unlimited_cpu, slot)
             granted = slot.guard.granted
             slot.set_variables(size_variables(vertex, granted))
         answer = pb.SlotResized(

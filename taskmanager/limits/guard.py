@@ -30,8 +30,6 @@ _FASTEST_GROWTH: Final = 2e9
 _SOONEST, _USUAL, _LATEST = 0.01, 0.05, 0.5
 _SHRINK_MARGIN: Final = 1.02
 _REMOVAL_TRIES: Final = 100
-_LEAST_REAL_VCORE: Final = 100
-"""A slot with no CPU limit gets one when resized to this much. Less may be its token amount, multiplied."""
 
 
 class Watched(Protocol):
@@ -93,14 +91,13 @@ class Guard:
             self._terms.directory.mkdir(mode=0o700, exist_ok=True)
             self._write_allocation()
 
-    async def resize(self, wanted: Resources, slot: Watched) -> str:
+    async def resize(self, wanted: Resources, unlimited_cpu: bool, slot: Watched) -> str:
         """Puts in force all of it that can be, and returns why the rest cannot."""
         async with self._resizing:
             vcore, memory, refusal = self.granted[VCORE], self.granted[MEMORY], ""
             try:
-                self._limits_cpu |= wanted[VCORE] != vcore and wanted[VCORE] >= _LEAST_REAL_VCORE
-                self._enforcer.set_cpu(wanted[VCORE] * self._limits_cpu)
-                vcore = wanted[VCORE]
+                self._enforcer.set_cpu(0 if unlimited_cpu else wanted[VCORE])
+                vcore, self._limits_cpu = wanted[VCORE], not unlimited_cpu
                 if not (refusal := await self._set_memory(wanted[MEMORY], slot)):
                     memory = wanted[MEMORY]
             except OSError as error:
