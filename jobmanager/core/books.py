@@ -10,7 +10,7 @@ from jobmanager.core.objects import Allocation, AllocationId, Application, Ask, 
 from jobmanager.core.pools import Account, Node, Pool
 from jobmanager.core.queues import Queue
 from jobmanager.core.waiting import WaitingAsks
-from slotyard.resources import GPUS, Resources
+from slotyard.resources import GPU_TYPE, GPUS, Resources
 
 
 class Books:
@@ -199,7 +199,16 @@ class Books:
 
     def gather(self, ask: Ask, nodes: Mapping[Node, int], accounts: tuple[Account, ...]) -> Reservation:
         """Holds room in pools where no other ask is gathering any."""
-        ask.gathering = reservation = Reservation(ask, _holds(ask, nodes, accounts), nodes, self.outlet.now)
+        holds = _holds(ask, nodes, accounts)
+        for node in nodes:
+            # Waiting for one type of GPU must not idle the others.
+            if any(
+                0 < holds[node][name] <= amount < node.capacity[GPUS]
+                for name, amount in node.capacity.items()
+                if name.startswith(GPU_TYPE)
+            ):
+                holds[node] = Resources({**holds[node], GPUS: 0})
+        ask.gathering = reservation = Reservation(ask, holds, nodes, self.outlet.now)
         for pool in reservation.holds:
             assert pool.gathering is None
             pool.gathering = reservation

@@ -179,7 +179,7 @@ def _explain_quota(ask: Ask, shortage: Shortage) -> Explanation:
 def _explain_room(ask: Ask, able: list[Node]) -> Explanation:
     terms, need = ask.terms, ask.terms.shape.resources
     most = 1 if terms.one_per_node else ask.members
-    free = {node: max(0, min(most, *(node.free(name) // need[name] for name in need))) for node in able}
+    free = {node: min(most, node.free_seats(need)) for node in able}
     if sum(free.values()) >= ask.members:
         for node in filter(free.__getitem__, able):
             if others := _held_for(ask, node.reservations, node.growing):

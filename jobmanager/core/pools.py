@@ -95,6 +95,10 @@ class Pool:
         """Whether `need` would fit if nothing were allocated."""
         return all(amount <= self.limit.get(name, self.UNNAMED) for name, amount in need.items())
 
+    def could_clear(self, need: Resources) -> bool:
+        """Whether waiting for allocations to end would be enough."""
+        return self.could_hold(need)
+
 
 class Node(Pool):
     """Its `limit` is its capacity, less what other schedulers occupy."""
@@ -142,6 +146,23 @@ class Node(Pool):
             return super().coming(name)
         releasing = {each for each in self.allocations if each.releasing}
         return gpus.largest_fit(self.devices, name, releasing) - self.promised[name]
+
+    def could_clear(self, need: Resources) -> bool:
+        ours = gpus.amounts_on(each for each in self.devices if not each.foreign)
+        enough = not self.devices or all(
+            need[name] <= ours.get(name, 0) for name in need if gpus.is_gpu(name)
+        )
+        return enough and self.could_hold(need)
+
+    def free_seats(self, need: Resources) -> int:
+        """How many allocations of this size would fit if nothing were reserved."""
+        counts = (
+            gpus.seats(self.devices, name, amount)
+            if self.devices and gpus.is_gpu(name)
+            else self.free(name) // amount
+            for name, amount in need.items()
+        )
+        return max(0, min(counts))
 
     def matches(self, shape: Shape) -> bool:
         if shape.node and shape.node != self.id:

@@ -82,9 +82,13 @@ class Recall:
         if self._makes_room_to_grow(allocation):
             books.recall(allocation)
             return True
-        if books.root.pending == owner.pending:
-            return False
-        if not (self._fill_gathering(allocation, idle) or self._find_claimant(allocation, idle)):
+        others_wait = books.root.pending != owner.pending or any(
+            ask.pending and ask is not allocation.ask for ask in owner.asks.values()
+        )
+        if not (
+            (books.gatherings and self._fill_gathering(allocation, idle))
+            or (others_wait and self._find_claimant(allocation, idle))
+        ):
             return False
         owner.turn = next(books.outlet.serials)
         books.waiting.reorder(owner)
@@ -97,18 +101,14 @@ class Recall:
                 helps = any(
                     allocation.granted[name] and pool.coming(name) < pool.growth[name] for name in extra
                 )
-                if (
-                    helps
-                    and grower.application is not allocation.application
-                    and is_fillable([(pool, extra)], grower.ask)
-                ):
+                if helps and not allocation.growth and is_fillable([(pool, extra)], None):
                     return standing(grower.ask, allocation, self._books.nodes.capacity) is not Standing.BARRED
         return False
 
     def _fill_gathering(self, allocation: Allocation, idle: bool) -> bool:
         for pool in allocation.pools:
             reservation = pool.gathering
-            if reservation is None or reservation.ask.application is allocation.application:
+            if reservation is None or reservation.ask is allocation.ask:
                 continue
             if _would_help(allocation, pool, reservation) and (
                 idle or (reservation.fillable and self._may_take(reservation.ask, allocation, True))
@@ -127,7 +127,7 @@ class Recall:
             lanes = [lane for lane in foremost if not lane.emptied]
         for lane in waiting.ranked([lane for lane in lanes if not lane.key.gang]):
             asks = islice(waiting.asks_in(lane), _ASKS_PER_LANE)
-            others = (each for each in asks if each.application is not owner and each.promised < each.pending)
+            others = (each for each in asks if each is not allocation.ask and each.promised < each.pending)
             # One that has just had its turn may stand in front of one that has not.
             ask = next((each for each in islice(others, 4) if idle or self._may_take(each, allocation)), None)
             if ask and self._claim(ask, allocation):
@@ -135,6 +135,8 @@ class Recall:
         return False
 
     def _may_take(self, ask: Ask, allocation: Allocation, reserved: bool = False) -> bool:
+        if ask.application is allocation.application:
+            return ask.serial < allocation.ask.serial
         right = standing(ask, allocation, self._books.nodes.capacity)
         takes_turns = right is Standing.EQUAL or (reserved and right is Standing.BEHIND)
         return right is Standing.OWED or (takes_turns and has_turn(ask, allocation, self._books.outlet.now))

@@ -24,18 +24,12 @@ _WORK: Final = 30_000
 _RECALL_DISCOUNT: Final = 0.9
 
 
-def reclaimable(pool: Pool, ask: Ask) -> Tally:
-    """What other applications hold in slots that can be expected to pass a task boundary."""
+def reclaimable(pool: Pool, ask: Ask | None) -> Tally:
+    """What other asks hold in slots that can be expected to pass a task boundary."""
     total = Tally()
     for each in pool.allocations:
-        owner = each.application
-        is_slot = owner.submission.job and not each.ask.terms.gang
-        if (
-            is_slot
-            and owner is not ask.application
-            and not each.releasing
-            and (each.reused or each.ask.pending)
-        ):
+        is_slot = each.application.submission.job and not (each.ask.terms.gang or each.growth)
+        if is_slot and each.ask is not ask and not each.releasing and (each.reused or each.ask.pending):
             total.add(each.granted)
     return total
 
@@ -64,7 +58,7 @@ def _claims(queue: Queue, name: str) -> Iterator[tuple[Queue, int]]:
             yield from _claims(child, name)
 
 
-def is_fillable(holds: Iterable[tuple[Pool, Resources]], ask: Ask) -> bool:
+def is_fillable(holds: Iterable[tuple[Pool, Resources]], ask: Ask | None) -> bool:
     for pool, need in holds:
         if short := [name for name, amount in need.items() if pool.coming(name) < amount]:
             slots = reclaimable(pool, ask)
@@ -119,7 +113,7 @@ class Gathering:
         if reservation.promise:
             useless = any(pool.coming(name) < 0 for pool, need in holds.items() for name in need)
         else:
-            useless = not all(pool.could_hold(need) for pool, need in holds.items())
+            useless = not all(pool.could_clear(need) for pool, need in holds.items())
         lapsed = not reservation.promise and self._now - reservation.since >= PATIENCE * 2**ask.lapses
         ask.lapses += lapsed
         # A job goes on to gather whichever other quota has run short.
@@ -151,8 +145,9 @@ class Gathering:
         if seats and not (held and held.nodes == seats):
             self._hold(ask, seats, _accounts_held(ask))
         elif not (held and held.nodes):
+            need = ask.terms.shape.resources
             for node in nodes:
-                self._wanted[node].update(_short(node, ask.terms.shape.resources))
+                self._wanted[node].update(_short(node, need) if node.could_clear(need) else ())
         return bool(ask.gathering)
 
     def _displace_for(self, ask: Ask) -> bool:
@@ -205,7 +200,7 @@ class Gathering:
     def _choose(self, ask: Ask, nodes: list[Node]) -> dict[Node, int]:
         """The seats that are nearest to being free. Those already held win a tie."""
         need, held = ask.terms.shape.resources, ask.gathering.nodes if ask.gathering else {}
-        nodes = [node for node in nodes if self._may_hold(node, ask, need)]
+        nodes = [node for node in nodes if node.could_clear(need) and self._may_hold(node, ask, need)]
         if ask.members == 1 and not held and not any(_could_be_passed(node, need) for node in nodes):
             return {}
         slots = {node: reclaimable(node, ask) for node in nodes}
@@ -224,7 +219,11 @@ class Gathering:
                 return {}
             node = heappop(options)[-1]
             seats[node] += 1
-            if not ask.terms.one_per_node and seats[node] < node.seats_when_empty(need):
+            if (
+                not ask.terms.one_per_node
+                and seats[node] < node.seats_when_empty(need)
+                and node.could_clear(need * (seats[node] + 1))
+            ):
                 heappush(options, seat(node, seats[node] + 1))
         return dict(seats)
 

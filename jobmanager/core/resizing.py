@@ -15,7 +15,7 @@ from jobmanager.core.objects import Allocation, Application, Ask
 from jobmanager.core.pools import Account, Pool
 from jobmanager.core.sizing import RESIZABLE, capped, multiplied, multiplier_of, size_for
 from slotyard import limits
-from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.resources import MEMORY, VCORE, Resources, describe
 
 _LEAST_VCORE: Final = round(limits.LEAST_CPUS * 1000)
 _GROWTH: Final = 2
@@ -101,9 +101,13 @@ class Resizing:
             pool for each in application.allocations.values() for pool in each.pools if together
         )
         for each in allocations:
-            each.requested, each.refusal = change.applied_to(each.requested), ""
+            before = each.requested
+            each.requested, each.refusal = change.applied_to(before), ""
             bounds = [(pool.limit, sharers[pool] or 1) for pool in each.pools]
             size = capped(multiplied(each.requested, multiplier_of(application)), each.requested, bounds)
+            if 0 < before[MEMORY] < each.requested[MEMORY]:
+                # It may have grown past even that by itself.
+                size = size.larger(Resources({MEMORY: each.in_force[MEMORY]}))
             each.wanted = Resources({**each.wanted, **{name: size[name] for name in change.names}})
         for each in allocations:
             self.resume(each)
@@ -127,7 +131,12 @@ class Resizing:
     def grow_memory(self, allocation: Allocation, most: int) -> None:
         """For a task that nears its limit."""
         limit = allocation.in_force[MEMORY]
-        if allocation.ordered or allocation.releasing or not limit:
+        was_resized = (
+            limit
+            < allocation.wanted[MEMORY]
+            <= allocation.requested[MEMORY] * multiplier_of(allocation.application)
+        )
+        if allocation.ordered or allocation.releasing or was_resized or not limit:
             return
         ceiling = min(
             most, _GROWTH * limit, *(each.limit.get(MEMORY, each.UNNAMED) for each in allocation.pools)
@@ -154,7 +163,8 @@ class Resizing:
 
     def use_gain(self, pool: Pool) -> None:
         for allocation in list(pool.growing):
-            if self.converge(allocation):
+            wanted = allocation.wanted
+            if self.converge(allocation) or allocation.wanted != wanted:
                 self._books.outlet.decisions.append(Resized(allocation))
 
     def resume(self, allocation: Allocation) -> None:
@@ -164,13 +174,15 @@ class Resizing:
 
     def converge(self, allocation: Allocation) -> bool:
         """Orders as much of what is wanted as there is room for, and says whether it ordered anything."""
+        self._give_up_on_the_impossible(allocation)
         books, size = self._books, allocation.wanted
         growth = {name: size[name] - allocation.granted[name] for name in RESIZABLE}
         extra = Resources({name: amount for name, amount in growth.items() if amount > 0})
         short = [pool for pool in allocation.pools if lacking(pool, extra)]
         # What waits for quota holds no node, which other queues could use meanwhile.
         quotas = [pool for pool in short if isinstance(pool, Account)]
-        books.hold_growth(allocation, dict.fromkeys(quotas or short, extra))
+        limited = [pool for pool in allocation.pools if any(name in pool.limit for name in extra)]
+        books.hold_growth(allocation, dict.fromkeys(quotas or (limited if short else ()), extra))
         if allocation.ordered is not None:
             return False
         if short:
@@ -181,6 +193,13 @@ class Resizing:
         allocation.generation += 1
         books.regrant(allocation, allocation.in_force.larger(size))
         return True
+
+    def _give_up_on_the_impossible(self, allocation: Allocation) -> None:
+        for name in RESIZABLE:
+            most = min(pool.limit.get(name, pool.UNNAMED) for pool in allocation.pools)
+            if allocation.wanted[name] > max(most, allocation.granted[name]):
+                allocation.wanted = Resources({**allocation.wanted, name: allocation.granted[name]})
+                allocation.refusal = f"a limit has been lowered to {describe(name, max(0, most))}"
 
 
 def lacking(pool: Pool, extra: Resources) -> str | None:

@@ -36,10 +36,15 @@ def size_for(ask: Ask, nodes: NodeIndex, least_memory: int) -> Resources:
         wanted = Resources({**wanted, MEMORY: least_memory})
     if wanted == requested:
         return requested
-    wanted = capped(wanted, requested, [(each.limit, ask.members) for each in ask.application.accounts])
+    # A shim's gang has an ask for each member.
+    whole = ask.application.submission.placeholder_ask if terms.task_group else Resources()
+    members = max(
+        ask.members, *(-(-whole[name] // (requested[name] or whole[name] or 1)) for name in RESIZABLE)
+    )
+    wanted = capped(wanted, requested, [(each.limit, members) for each in ask.application.accounts])
 
     def fits(size: Resources) -> bool:
-        return nodes.could_seat(terms.shape._replace(resources=size), ask.members, terms.one_per_node)
+        return nodes.could_seat(terms.shape._replace(resources=size), members, terms.one_per_node)
 
     if fits(wanted) or not fits(requested):
         return wanted

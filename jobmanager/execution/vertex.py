@@ -31,6 +31,8 @@ class ExecutionJobVertex:
         self.counts[TaskState.CREATED] = len(self.untouched)
         self._untouched_timestamps = {TaskState.CREATED: at}
         self._ready: OrderedDict[int, Execution] = OrderedDict()
+        self.outgrown: OrderedDict[int, Execution] = OrderedDict()
+        """Those that wait for a slot with more memory, in a line of their own."""
         self._epoch = epoch
         self._listeners: list[TaskListener] = []
 
@@ -39,7 +41,7 @@ class ExecutionJobVertex:
 
     @property
     def waiting(self) -> int:
-        """Subtasks that are ready and have no slot."""
+        """Subtasks that are ready and have no slot, but for the outgrown."""
         return len(self._ready) + (len(self.untouched) if self.untouched_state is TaskState.SCHEDULED else 0)
 
     @property
@@ -123,18 +125,21 @@ class ExecutionJobVertex:
         self.put_in_line(batch, first)
 
     def put_in_line(self, batch: Sequence[Execution], first: bool) -> None:
+        if outgrown := {execution.subtask: execution for execution in batch if execution.memory}:
+            self.outgrown.update(outgrown)
+            batch = [execution for execution in batch if not execution.memory]
         self._ready.update([(execution.subtask, execution) for execution in batch])
         for execution in reversed(batch) if first else ():
             self._ready.move_to_end(execution.subtask, last=False)
 
     def next_must_run_alone(self) -> bool:
         """A task that has lost a node may be what killed it, so none is queued with it."""
-        return bool(self._ready) and (next(iter(self._ready.values())).losses > 0 or self.next_memory > 0)
+        return bool(self._ready) and next(iter(self._ready.values())).losses > 0
 
     @property
     def next_memory(self) -> int:
-        """What the slot of the first task in line must have."""
-        return next(iter(self._ready.values())).memory if self._ready else 0
+        """What the slot of the first task that has outgrown its memory must have."""
+        return next(iter(self.outgrown.values())).memory if self.outgrown else 0
 
     def take(self, count: int, byte_budget: int) -> list[Execution]:
         """Takes up to `count` waiting attempts out of the line, and stops once they pass the budget."""
@@ -143,7 +148,7 @@ class ExecutionJobVertex:
         batch: list[Execution] = []
         callee = None
         for execution in self._ready.values():
-            if len(batch) == count or byte_budget <= 0 or execution.losses or execution.memory:
+            if len(batch) == count or byte_budget <= 0 or execution.losses:
                 break
             batch.append(execution)
             byte_budget -= len(execution.arguments or b"")
@@ -164,6 +169,7 @@ class ExecutionJobVertex:
         if self.untouched_state not in ENDED and self.untouched.discard(subtask):
             return self._materialize(subtask)
         self._ready.pop(subtask, None)
+        self.outgrown.pop(subtask, None)
         return self.live.get(subtask)
 
     def restore_ended(self, subtasks: Sequence[int], counts: dict[TaskState, int]) -> None:

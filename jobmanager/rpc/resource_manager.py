@@ -122,6 +122,7 @@ class ResourceManager:
         for dropped in request.releases.allocationAsksToRelease:
             application = self._application(dropped.partitionName, dropped.applicationID)
             if application and dropped.terminationType != pb.TIMEOUT:
+                self._dispatcher.home_shim.ask_ended(application, dropped.allocationKey)
                 self._release_asks(application, dropped.allocationKey)
         for release in request.releases.allocationsToRelease:
             for allocation in self._allocations_in(release):

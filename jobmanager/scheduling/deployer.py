@@ -26,6 +26,10 @@ class Deployer:
     def fill_slots(self, now: Now) -> None:
         """Spreads the waiting attempts evenly over the slots that have room."""
         vertex = self._vertex
+        for slot in self._pool.empty_large() if vertex.outgrown else ():
+            needed = self._pool.source.attainable(vertex.next_memory)
+            if vertex.outgrown and slot.allocation and slot.allocation.in_force[MEMORY] >= needed:
+                self.send(slot, [vertex.outgrown.popitem(last=False)[1]], now)
         if not vertex.waiting or not self._pool.slots:
             return
         share = -(-vertex.waiting // len(self._pool.slots))
@@ -33,11 +37,6 @@ class Deployer:
             if vertex.next_must_run_alone():
                 if slot.executions:
                     return
-                if slot.allocation and slot.allocation.in_force[MEMORY] < self._pool.source.attainable(
-                    vertex.next_memory
-                ):
-                    self._pool.release(slot, now)
-                    continue
                 slot.stalled = True
             self.send(slot, vertex.take(min(room, share), limits.BATCH_BYTES), now)
             if not vertex.waiting:

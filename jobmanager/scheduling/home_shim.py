@@ -96,6 +96,13 @@ class HomeShim:
         self._resized.setdefault(application, {}).update((ask.key, ask.requested) for ask in asks)
         self._store_application(application)
 
+    def ask_ended(self, application: Application, key: str) -> None:
+        """An empty key stands for all."""
+        resized = self._resized.get(application, {})
+        ended = [each for each in ([key] if key else list(resized)) if resized.pop(each, None)]
+        if ended and not application.ended:
+            self._store_application(application)
+
     def as_resized(self, application: Application, key: str, terms: Terms) -> Terms:
         """The terms of an ask that a shim sends again after a restart."""
         requested = self._resized.get(application, {}).get(key)
@@ -174,7 +181,7 @@ class HomeShim:
             return
         self._keep_application(allocation.application)
         if not allocation.ask.pending:
-            self._resized.get(allocation.application, {}).pop(allocation.ask.key, None)
+            self.ask_ended(allocation.application, allocation.ask.key)
         self.bindings.add(allocation)
         self._context.journal.write(AllocationIssued(allocation.id))
         self._store(allocation)

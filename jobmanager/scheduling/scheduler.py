@@ -191,7 +191,7 @@ class DefaultScheduler:
             self._end(now)
 
     def explain(self) -> Explanation:
-        waiting, throttle = self.vertex.waiting, self.vertex.plan.throttle
+        waiting, throttle = self.vertex.waiting + len(self.vertex.outgrown), self.vertex.plan.throttle
         if self.pool.recovering:
             nodes = {slot.node for slot in self.pool.slots.values() if slot.state is SlotState.RECOVERING}
             return Explanation(
@@ -220,9 +220,11 @@ class DefaultScheduler:
         wanted = self.vertex.waiting + self.pool.in_use if self._may_deploy() else 0
         if self.graph.plan.label.memory_max:
             self.pool.source.attainable(self.gang.memory if self.gang else self.vertex.next_memory)
+            if not self.gang:
+                self.pool.declare_large(len(self.vertex.outgrown) if self._may_deploy() else 0)
         if self.gang and wanted:
             wanted = self.gang.size if self.gang.assembling else 0
-        self.pool.declare(min(wanted, self.vertex.plan.throttle or wanted))
+        self.pool.declare(wanted)
 
     def _may_deploy(self) -> bool:
         return not (self.stopping or self.pool.recovering or self.ledger.full)

@@ -25,6 +25,9 @@ class SlotPool:
         self.depth_limit = 1 if plan.vertex.no_requeue else limits.QUEUE_AHEAD
         self.limit = plan.vertex.throttle
         """The most slots that it may use. 0: any number."""
+        self._large: dict[Slot, None] = {}
+        """Each serves only tasks that have outgrown the usual memory, and is in none of the counts below."""
+        self._large_wanted = 0
         self._releasing = 0
         self._job = job
         self._runs_calls = plan.vertex.indexes is None
@@ -43,7 +46,7 @@ class SlotPool:
     @property
     def in_use(self) -> int:
         """Slots that could not take a waiting task, now or as soon as they are in the journal."""
-        return len(self.slots) - len(self._idle_since) - self._pending
+        return len(self.slots) - len(self._large) - len(self._idle_since) - self._pending
 
     @property
     def surplus(self) -> bool:
@@ -51,14 +54,32 @@ class SlotPool:
 
     def declare(self, count: int) -> None:
         """Says how many slots the job could use, those that it holds included."""
-        if at_once := self.source.declare(count):
+        if at_once := self.source.declare(
+            min(count, self.limit - self._large_wanted) if self.limit else count
+        ):
             self.accept(*at_once)
+
+    def declare_large(self, waiting: int) -> None:
+        """Call before `declare`. Under a limit, the usual slots make way."""
+        wanted = waiting + sum(
+            bool(slot.executions) or slot.state is SlotState.RELEASING for slot in self._large
+        )
+        self._large_wanted = wanted = min(wanted, self.limit or wanted)
+        usual = len(self.slots) - len(self._large)
+        self.source.declare_large(max(0, min(wanted, self.limit - usual)) if self.limit else wanted)
+
+    def empty_large(self) -> list[Slot]:
+        ready = (slot for slot in self._large if slot.state is SlotState.ACTIVE and slot.gateway.connected)
+        return [slot for slot in ready if not slot.executions]
 
     def accept(self, slot_id: int, allocation: Allocation) -> None:
         """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
         gateway = self._context.gateways[allocation.node.id]
         slot = self._add(Slot(slot_id, self._job, gateway, allocation, SlotState.PENDING))
-        self._pending += 1
+        if allocation.ask.key or not self.source.application:
+            self._pending += 1
+        else:
+            self._large[slot] = None
         self.record(slot)
 
         def journalled(now: Now) -> None:
@@ -107,7 +128,7 @@ class SlotPool:
         """Call when a slot's tasks have changed. An empty slot that has been recalled goes back."""
         self._context.wake(self._job)
         self._with_room.pop(slot, None)
-        if slot.state is not SlotState.ACTIVE or slot.allocation is None:
+        if slot.state is not SlotState.ACTIVE or slot.allocation is None or slot in self._large:
             return
         if slot.executions or not slot.gateway.connected:
             self._unidle(slot)
@@ -130,6 +151,8 @@ class SlotPool:
                 yield slot, room
 
     def release_idle(self, longer_than: float, now: Now) -> None:
+        for slot in self.empty_large() if self._large else ():
+            self.release(slot, now)
         while self._idle_since:
             slot, since = next(iter(self._idle_since.items()))
             if now.steady - since < longer_than:
@@ -144,7 +167,7 @@ class SlotPool:
         else:
             self.source.begin_release(slot.allocation)
             slot.transition(SlotState.RELEASING)
-            self._releasing += 1
+            self._releasing += slot not in self._large
             slot.gateway.send(FreeSlot(slot.id), now.steady)
 
     def free(self, slot: Slot) -> None:
@@ -152,6 +175,7 @@ class SlotPool:
         self._unidle(slot)
         self._with_room.pop(slot, None)
         self._leave(slot, SlotState.FREE)
+        self._large.pop(slot, None)
         if slot.allocation:
             self.source.release(slot.allocation)
         del self.slots[slot.id], self._context.slots_by_node[slot.node][slot.id]
@@ -171,8 +195,9 @@ class SlotPool:
 
     def _leave(self, slot: Slot, state: SlotState) -> None:
         self.recovering -= slot.state is SlotState.RECOVERING
-        self._releasing -= slot.state is SlotState.RELEASING
-        self._pending -= slot.state is SlotState.PENDING
+        if slot not in self._large:
+            self._releasing -= slot.state is SlotState.RELEASING
+            self._pending -= slot.state is SlotState.PENDING
         slot.transition(state)
 
     def _unidle(self, slot: Slot) -> None:
@@ -183,7 +208,7 @@ class SlotPool:
         """Whether the slot goes back once it is empty. One that cannot grow is replaced by a larger one."""
         if allocation.releasing or (allocation.growth and self.source.application):
             return True
-        return 0 < self.limit < len(self.slots) - self._releasing
+        return 0 < self.limit < len(self.slots) - len(self._large) - self._releasing + self._large_wanted
 
     def _depth(self, slot: Slot) -> int:
         if (

@@ -66,8 +66,11 @@ class SlotSource(Protocol):
     def more_memory(self, limit: int, most: int) -> int:
         """What a task that has outgrown `limit` may have next. 0 if no more could ever be had."""
 
+    def declare_large(self, count: int) -> None:
+        """Says how many slots it could use for tasks that have outgrown the usual memory."""
+
     def attainable(self, memory: int) -> int:
-        """Asks for slots with this much memory at least, and says how much of it they will have."""
+        """Sets what those slots, or a gang's, are to have at least, and says how much of it they will."""
 
     def set_idle(self, allocation: Allocation, idle: bool) -> None: ...
 
@@ -89,7 +92,14 @@ class OwnAsk:
         self._rm = rm
         self.application = rm.add_application(rm.home, submission_of(job, plan, at), queue)
         assert not self.application.ended, self.application.message
+        # Made first, so that it is served first.
+        large = (
+            rm.ask(self.application, "", terms_of(plan))
+            if plan.label.memory_max and not plan.label.gang
+            else None
+        )
         self._ask = rm.ask(self.application, plan.vertex.name, terms_of(plan))
+        self._large = large or self._ask
         self.queue = self.application.queue.path
 
     def declare(self, count: int) -> None:
@@ -102,10 +112,14 @@ class OwnAsk:
     def more_memory(self, limit: int, most: int) -> int:
         return self._rm.more_memory(self._ask, limit, most)
 
+    def declare_large(self, count: int) -> None:
+        if count != self._large.count:
+            self._rm.set_count(self._large, count)
+
     def attainable(self, memory: int) -> int:
-        if memory != self._ask.least_memory:
-            self._rm.set_least_memory(self._ask, memory)
-        return min(memory, self._ask.terms.shape.resources[MEMORY])
+        if memory != self._large.least_memory:
+            self._rm.set_least_memory(self._large, memory)
+        return min(memory, self._large.terms.shape.resources[MEMORY])
 
     def at_boundary(self, allocation: Allocation, warmed_up: bool) -> None:
         if warmed_up:
@@ -156,6 +170,9 @@ class BoundAllocation:
 
     def more_memory(self, limit: int, most: int) -> int:
         return 0
+
+    def declare_large(self, count: int) -> None:
+        pass
 
     def attainable(self, memory: int) -> int:
         return 0

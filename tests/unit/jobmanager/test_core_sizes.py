@@ -191,3 +191,58 @@ def test_preemption_clears_one_whole_device_and_not_halves_of_two():
     assert len(victims) == 2 and len({each.devices for each in victims}) == 1
     assert held(asker)
     audit(core.partition)
+
+
+def test_growth_that_a_lowered_maximum_rules_out_is_given_up():
+    core = Core(config(queue("default", max=8)), n=8)
+    ask, _ = started(core), started(core)
+    core.resize(ask, 8)
+    core.rm.configure(config(queue("default", max=4)))
+    assert held(started(core))
+    assert held(ask)[0].refusal == "a limit has been lowered to 4 CPUs"
+
+
+def test_growing_memory_and_a_resize_do_not_undo_each_other():
+    core = Core()
+    core.add_node("n", cpus(4, memory=100))
+    ask, neighbour = (started(core, 1, terms(resources={"memory": size})) for size in (10, 85))
+    (allocation,) = held(ask)
+    core.resize(ask, memory=20)
+    core.rm.grow_memory(allocation, 80)
+    assert allocation.wanted["memory"] == 20
+    core.rm.remove_application(neighbour.application)
+    for _ in range(3):
+        core.schedule()
+        core.confirm()
+        core.rm.grow_memory(allocation, 80)
+    core.resize(ask, factor=2)
+    assert allocation.wanted == cpus(2, memory=80)
+
+
+def test_array_makes_room_for_its_own_growing_task():
+    core = Core()
+    core.add_node("n", cpus(8, memory=100))
+    growing, *others = held(started(core, 100, terms(resources={"memory": 25})))
+    core.rm.grow_memory(growing, 80)
+    assert [core.rm.at_boundary(each) for each in others] == [True, False, False]
+
+
+def test_multiplier_leaves_a_shim_s_gang_room_to_be_whole():
+    core = Core(config(queue("default", max=6, properties={MULTIPLIER: 2})), n=16)
+    application = core.add(job=False, placeholder_ask=cpus(4))
+    for key in "abcd":
+        core.rm.ask(application, key, terms(task_group="g", placeholder=True), 1)
+    core.schedule()
+    assert (application.state, application.allocated) == ("Starting", {"vcore": 6000})
+
+
+@pytest.mark.parametrize(
+    ("foreign", "large", "small"), [(["0"], gpus(4), gpus(1)), ([], gpus(2, "a"), gpus(1, "b"))]
+)
+def test_waiting_for_gpus_idles_none_that_could_not_help(foreign, large, small):
+    core = Core()
+    core.rm.set_foreign_devices(core.add_node("n", cpus(16), gpus="aabb"), foreign)
+    started(core, 1, gpus(1, "a"))
+    started(core, 1, large)
+    core.wait(10)
+    assert held(started(core, 1, small))

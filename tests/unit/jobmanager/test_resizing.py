@@ -122,3 +122,36 @@ def test_under_crashes_no_node_is_given_more_than_it_has_and_every_size_is_reach
     world.run_until(lambda: not world.dispatcher.jobs)
     assert {world.summary(job).state for job in jobs} == {"FINISHED"}
     assert not world.dispatcher.rm.home.tree.root.allocated
+
+
+def run_out_once(world, job):
+    world.settle()
+    node = world.nodes["a"]
+    allocation, slot = next((each, slot) for each, slot in node.slots.items() if slot.job == job)
+    subtask = slot.running[0]
+    node.end(allocation, Detail("out-of-memory", "too much", memory_limit=slot.granted["memory"]))
+    return subtask
+
+
+def test_task_that_waits_for_more_memory_holds_up_no_other(make_world):
+    world = make_world(a=4)
+    hog = world.submit(plan(memory=70))
+    job = world.submit(plan(50, memory=20, memory_max=80))
+    run_out_once(world, job)
+    world.run_until(lambda: world.dispatcher.jobs[job].vertex.unfinished == 1, only=job)
+    assert "40B of memory" in world.dispatcher.jobs[job].explain().message
+    world.run_until(lambda: not world.dispatcher.jobs)
+    assert world.summary(job).tasks == {"FINISHED": 50} and world.summary(hog).state == "FINISHED"
+
+
+@pytest.mark.parametrize("throttle", [0, 1, 3])
+def test_only_that_task_gets_a_larger_slot_and_long_before_its_array_ends(make_world, throttle):
+    world = make_world(a=4)
+    job = world.submit(plan(100_000, memory=10, memory_max=80, throttle=throttle))
+    subtask, seen = run_out_once(world, job), []
+    for _ in range(30):
+        world.work(seconds=0.2)
+        seen.append(sorted(on_nodes(world, job, "memory")))
+    assert world.starts[job, subtask] == 2
+    assert max(map(len, seen)) == (throttle or 4) and max(each.count(20) for each in seen) == 1
+    assert seen[-1] == [10] * (throttle or 4)
