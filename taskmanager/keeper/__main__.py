@@ -12,6 +12,7 @@ from slotyard import processes
 from slotyard.runner.channel import Descriptors
 from taskmanager.keeper.cgroups import remove_abandoned
 from taskmanager.keeper.keeper import keep
+from taskmanager.keeper.messages import KEEPER_NAME
 
 
 def main(requests: socket.socket, lock: int) -> None:
@@ -46,7 +47,7 @@ def _become_keeper(control: int, descriptors: Descriptors) -> None:
         for descriptor in (control, *descriptors):
             os.set_inheritable(descriptor, False)
         os.setsid()
-        processes.set_name(b"slotyard-keeper")
+        processes.set_name(KEEPER_NAME)
         processes.become_subreaper()
         keep(socket.socket(fileno=control), descriptors)
     except BaseException:

@@ -4,11 +4,14 @@ import fcntl
 import os
 from collections.abc import Iterable
 from contextlib import suppress
+from time import monotonic
 from typing import Final
 
 from taskmanager.keeper.messages import CgroupFiles
 
 PREFIX: Final = "slotyard-slot-"
+_LEFT_BEHIND_BYTES: Final = 1 << 20
+_LOOK_SECONDS: Final = 0.01
 
 
 class Doorway:
@@ -32,6 +35,24 @@ class Doorway:
             self.inside = False
             with suppress(OSError):  # The task is still held to its limits, and the keeper shares them.
                 _join(self._files.outside)
+
+
+class Leftovers:
+    """Files in a tmpfs, such as /dev/shm, stay charged to the cgroup of the task that wrote them."""
+
+    def __init__(self, files: CgroupFiles) -> None:
+        self._stat = files.stat
+        self._looked_at = monotonic()
+
+    def burden_next_task(self) -> bool:
+        """Ask between tasks. Very short ones share a look."""
+        if not self._stat or monotonic() - self._looked_at < _LOOK_SECONDS:
+            return False
+        self._looked_at = monotonic()
+        with suppress(OSError), open(self._stat, "rb", buffering=0) as file:
+            amount = file.read().partition(b"\nshmem ")[2].partition(b"\n")[0]
+            return int(amount or 0) >= _LEFT_BEHIND_BYTES
+        return False
 
 
 def _join(files: Iterable[str]) -> None:

@@ -9,6 +9,7 @@ from slotyard.runner.channel import Detail, Outcome, Task, TaskSource, Usage
 from slotyard.runner.usage import Meter
 from slotyard.signals import signal_name
 from slotyard.states import Reason
+from taskmanager.keeper.cgroups import Leftovers
 from taskmanager.keeper.messages import Launch
 from taskmanager.keeper.supervisor import Supervisor
 from taskmanager.keeper.surroundings import LaunchFailed, Surroundings, shown, substitute
@@ -26,6 +27,7 @@ class Commands:
         self._surroundings = surroundings
         self._supervisor = supervisor
         self._meter = Meter(launch.cgroups.kills)
+        self._leftovers = Leftovers(launch.cgroups)
         self._env = dict(surroundings.env)
         self._path = self._env.get(b"PATH", os.fsencode(os.defpath)).split(b":")
 
@@ -42,6 +44,8 @@ class Commands:
                 ended, detail, usage = monotonic(), Detail(Reason.LAUNCH_FAILED, str(error), code), None
             self._surroundings.clean_scratch()
             source.report(Outcome(ticket, started, ended, b"", detail, usage))
+            if (usage and usage.kills) or self._leftovers.burden_next_task():
+                return  # The slot's next keeper gets fresh cgroups.
 
     def _run(self, ticket: int, task: Task) -> tuple[float, Detail | None, Usage | None]:
         subtask, attempt, arguments, _ = task

@@ -4,6 +4,7 @@ from typing import Final
 
 import msgspec
 
+KEEPER_NAME: Final = b"slotyard-keeper"
 ALLOCATION_FILE: Final = "allocation.json"
 """In the slot's directory. The TaskManager writes it."""
 
@@ -16,6 +17,8 @@ class CgroupFiles(msgspec.Struct):
     outside: list[str] = []
     kills: str = ""
     """Counts the processes that were killed for lack of memory."""
+    stat: str = ""
+    """Says what the slot's memory is used for."""
 
 
 class Python(msgspec.Struct):

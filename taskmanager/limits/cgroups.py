@@ -44,13 +44,18 @@ class _Directories:
     def __init__(self, directories: Sequence[Path], files: CgroupFiles) -> None:
         self.files = files
         self._locks: dict[Path, int] = {}
+        self._directories = directories
         try:
-            for directory in dict.fromkeys(directories):
-                while not self._make(directory):
-                    pass
+            self.renew()
         except OSError:
             self.remove()
             raise
+
+    def renew(self) -> None:
+        self.remove()
+        for directory in self._directories:
+            while directory not in self._locks:
+                self._make(directory)
 
     def kills(self) -> int:
         return count_kills(Path(self.files.kills).read_bytes())
@@ -61,17 +66,16 @@ class _Directories:
                 os.close(self._locks.pop(directory))
         return not self._locks
 
-    def _make(self, directory: Path) -> bool:
-        """False if another TaskManager removed it before it was locked."""
+    def _make(self, directory: Path) -> None:
+        """Leaves no lock if another TaskManager removed it first."""
         directory.mkdir(exist_ok=True)
         try:
             self._locks[directory] = os.open(directory, os.O_RDONLY)
         except FileNotFoundError:
-            return False
+            return
         fcntl.flock(self._locks[directory], fcntl.LOCK_EX)
         if not directory.exists():
             os.close(self._locks.pop(directory))
-        return directory in self._locks
 
 
 class CgroupV1(_Directories):
@@ -82,6 +86,7 @@ class CgroupV1(_Directories):
             inside=[str(self._memory / "tasks"), str(self._cpu / "tasks")],
             outside=[str(cpu_home / "tasks"), str(memory_home / "tasks")],
             kills=str(self._memory / "memory.oom_control"),
+            stat=str(self._memory / "memory.stat"),
         )
         super().__init__([self._memory, self._cpu], files)
         self._limit = self._memory / "memory.limit_in_bytes"
@@ -105,6 +110,8 @@ class CgroupV1(_Directories):
     def lower_memory(self, limit: int) -> bool:
         before = self._limit.read_text()
         write(self._memory / "memory.swappiness", 0)  # For kernels that do not account for swap.
+        # A parent can hand down a setting under which a task at its limit hangs instead of dying.
+        write(self._memory / "memory.oom_control", 0)
         try:
             write(self._limit, limit)
             with suppress(FileNotFoundError):
@@ -129,6 +136,7 @@ class CgroupV2(_Directories):
             inside=[str(self._group / "cgroup.procs")],
             outside=[str(own_leaf / "cgroup.procs")],
             kills=str(self._group / "memory.events"),
+            stat=str(self._group / "memory.stat"),
         )
         super().__init__([self._group], files)
 

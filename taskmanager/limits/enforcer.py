@@ -36,5 +36,8 @@ class Enforcer(Protocol):
     def kills(self) -> int:
         """How many of the slot's processes the kernel has killed for lack of memory."""
 
+    def renew(self) -> None:
+        """Between workers: stops counting what earlier tasks left in memory. The limits must be set again."""
+
     def remove(self) -> bool:
         """False if it has to be tried again."""

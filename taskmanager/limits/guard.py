@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from time import monotonic
+from time import monotonic, thread_time
 from typing import Final, Protocol
 
 import structlog
@@ -67,7 +67,7 @@ class Guard:
         self._enforcer = enforcer
         self._terms = terms
         self._limits_cpu = not terms.unlimited_cpu
-        self._in_force = False
+        self._had_worker = False
         self._resizing = asyncio.Lock()
         self._woken: asyncio.Future[None] | None = None
         self._asleep = False
@@ -79,15 +79,18 @@ class Guard:
         """The limit under which the kernel killed, if it has been raised since."""
         self._over_since: float | None = None
         self._asked = (0, 0.0)
+        self._look_cost = 0.0
 
     async def prepare(self) -> None:
         """Before each worker starts. Raises OSError."""
         async with self._resizing:
-            if not self._in_force:
-                self._enforcer.set_cpu(self.granted[VCORE] * self._limits_cpu)
-                if self.granted[MEMORY]:
-                    self._enforcer.lower_memory(self.granted[MEMORY])
-                self._in_force = True
+            if self._had_worker:
+                self._enforcer.renew()
+                self._kills_explained = self._enforcer.kills()
+            self._had_worker = True
+            self._enforcer.set_cpu(self.granted[VCORE] * self._limits_cpu)
+            if self.granted[MEMORY]:
+                self._enforcer.lower_memory(self.granted[MEMORY])
             self._terms.directory.mkdir(mode=0o700, exist_ok=True)
             self._write_allocation()
 
@@ -191,8 +194,15 @@ class Guard:
 
     async def _measure(self, slot: Watched) -> Use:
         if self._enforcer.by_kernel:
-            return self._enforcer.measure(slot.keeper_pid)
-        return await asyncio.to_thread(self._enforcer.measure, slot.keeper_pid)
+            return self._measure_now(slot.keeper_pid)
+        return await asyncio.to_thread(self._measure_now, slot.keeper_pid)
+
+    def _measure_now(self, keeper: int | None) -> Use:
+        # By the clock, a busy machine would make looks seem costly, and rare when they matter most.
+        began = thread_time()
+        use = self._enforcer.measure(keeper)
+        self._look_cost = thread_time() - began
+        return use
 
     async def _look(self, slot: Watched, on_short: Callable[[int], None]) -> float:
         """Returns the seconds until the next look."""
@@ -216,7 +226,7 @@ class Guard:
             room = limit * (_NEARLY_FULL if may_grow and not is_short else 1) - use.held
             pause = min(max(room / _FASTEST_GROWTH, _SOONEST), _ASK_AGAIN_SECONDS if is_short else pause)
         # However large the slot is, measuring it takes a small part of one CPU.
-        return max(pause, min((now - began) * 10, _LATEST))
+        return max(pause, min(self._look_cost * 10, _LATEST))
 
     def _judge(self, held: int, measured_at: float) -> Callable[[], bool]:
         """The watchdog's verdict, as a question that can be put again once more outcomes are in."""

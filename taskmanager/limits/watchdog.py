@@ -11,11 +11,13 @@ from typing import Final, NamedTuple
 
 import psutil
 
-from taskmanager.keeper.messages import CgroupFiles
+from taskmanager.keeper.messages import KEEPER_NAME, CgroupFiles
 from taskmanager.limits.enforcer import Use
 
 _AMOUNT: Final = re.compile(rb"^(\w+):\s+(\d+) kB$", re.MULTILINE)
 _PARENT: Final = re.compile(rb"^PPid:\s+(\d+)$", re.MULTILINE)
+_NOT_YET_EXECUTED: Final = b"Name:\t%s\n" % KEEPER_NAME
+"""Until its exec, a task has its keeper's name, and shows its keeper's memory."""
 _FORGET_SECONDS: Final = 2.0
 """A process id that was seen this long ago may have gone to another process since."""
 
@@ -48,6 +50,9 @@ class Watchdog:
 
     def kills(self) -> int:
         return 0
+
+    def renew(self) -> None:
+        """It counts processes, and nothing that outlives them."""
 
     def remove(self) -> bool:
         return True
@@ -101,6 +106,8 @@ def _parent(pid: int) -> int | None:
 def _status(pid: int) -> _Status | None:
     with suppress(OSError):
         text = _read(pid, "status")
+        if text.startswith(_NOT_YET_EXECUTED):
+            return None
         if (parent := _PARENT.search(text)) and (size := _amounts(text, b"VmSize")):
             use = Use(_amounts(text, b"RssAnon", b"RssShmem", b"VmSwap"), _amounts(text, b"RssFile"))
             return _Status(int(parent[1]), b"\nState:\tD" in text, size, use)

@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from pathlib import Path
 
@@ -231,13 +232,39 @@ def test_memory_in_use_is_not_taken_away_and_free_memory_is(client, on, tmp_path
     assert "limit of 50Mi" in failure(holder.job).message
 
 
-def test_a_steadily_growing_task_finishes_on_its_first_attempt(client, on, tmp_path):
-    holder = Holder(client, tmp_path, memory="64Mi", memory_max="512Mi", **on)
-    for mebibytes in range(8, 200, 8):
-        assert holder.hold(mebibytes)
-        # At the pace at which the node can follow, which on a busy machine is any.
-        until(lambda held=mebibytes: holder.allocation()["memory"] * 0.7 > held * MI)
-    assert holder.finish().peak_memory > 180 * MI
+def test_a_task_that_grows_freely_to_three_times_its_request_finishes_on_its_first_attempt(client):
+    # It never looks at its limit. At this pace a request for more has a second in which to be met.
+    code = """
+import time
+held = [b"x" * 2**16 for _ in range(36 * 16)]
+while len(held) < 192 * 16:
+    held += [b"x" * 2**16 for _ in range(len(held) // 32)]
+    time.sleep(0.08)
+"""
+    # On both nodes at once. Where there are no cgroups, both have the watchdog.
+    jobs = [
+        client.submit(python(code, memory="64Mi", memory_max="512Mi", require={"by": node}))
+        for node in ("cgroups", "watchdog")
+    ]
+    for job in jobs:
+        job.wait(60)
+        (task,) = job.tasks()
+        assert task.attempt == 0
+        assert task.peak_memory > 180 * MI
+
+
+def test_files_that_a_task_leaves_in_memory_are_not_held_against_the_next(client):
+    require_cgroups()
+    require(os.access("/dev/shm", os.W_OK), "a writable /dev/shm")
+    script = """head -c $1 /dev/zero > "$0/$SLOTYARD_TASK_INDEX"; sleep 0.1"""
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as directory:
+        command = ["sh", "-c", script, directory, "{entry}"]
+        options = {"throttle": 1, "memory": "16Mi", "require": {"by": "cgroups"}}
+        job = client.submit(Command(command, entries=["20M", "10M", "10M", "0"], **options))
+        failure(job)
+
+    assert [task.reason for task in job.tasks()] == ["out-of-memory", None, None, None]
+    assert (job.tasks()[3].peak_memory or 0) < 5 * MI
 
 
 def test_later_tasks_of_a_slot_see_its_new_size(client, tmp_path):
