@@ -1,9 +1,10 @@
 """Says, with numbers, why an ask has no allocation."""
 
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from difflib import get_close_matches
+from heapq import nlargest
 
 from jobmanager.core.allocator import Shortage, quota_shortage
 from jobmanager.core.devices import WHOLE, is_gpu
@@ -102,6 +103,17 @@ def why_not_resize(
 
 def why_growth_waits(application: Application) -> Explanation | None:
     waiting = [each for each in application.allocations.values() if each.growth]
+    if not waiting and (
+        node := next(
+            (
+                each.node
+                for each in application.allocations.values()
+                if each.ordered and not each.node.schedulable
+            ),
+            None,
+        )
+    ):
+        return Explanation("no-nodes", f"a resize waits for node {node.id}, which is not connected")
     for allocation in waiting:
         for pool, extra in (allocation.growth or {}).items():
             if name := lacking(pool, extra):
@@ -243,10 +255,12 @@ def _limit_of(account: Account) -> str:
 
 
 def _mostly(allocations: Iterable[Allocation], ask: Ask, lead: str = ", mostly by ") -> str:
-    holders = Counter(
-        "itself" if each.application is ask.application else each.application.id for each in allocations
-    )
-    return lead + ", ".join(name for name, _ in holders.most_common(3)) if holders else ""
+    """By how much they hold of what the ask needs."""
+    need, holders = ask.terms.shape.resources, defaultdict[str, float](float)
+    for each in allocations:
+        holder = "itself" if each.application is ask.application else each.application.id
+        holders[holder] += sum(each.granted[name] / amount for name, amount in need.items())
+    return lead + ", ".join(nlargest(3, holders, key=holders.__getitem__)) if holders else ""
 
 
 def _held_for(

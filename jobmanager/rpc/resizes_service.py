@@ -54,6 +54,8 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         parallelism, time_limit = _settings_from(request, job)
         if not (change.names or parallelism or time_limit):
             raise InvalidRequest("give a new size: cpus, memory, factor, parallelism or time")
+        if change.memory == 0 and job.graph.plan.label.memory_max:
+            raise Refused(f"the memory of job {request.id} grows from its request, so that cannot be 0")
         application = job.pool.source.application
         assert application
         if change.names and (cause := self._rm.why_not_resize(application, change)):
@@ -66,6 +68,8 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
             await self._runtime.until(
                 request.id, lambda: _has_converged(application, ()) and not job.pool.surplus
             )
+            if request.id not in self._dispatcher.jobs:
+                raise Refused(f"job {request.id} ended as {job.graph.state} before the resize was complete")
         return await self._response(application, ())
 
     async def ResizeApplication(
@@ -179,7 +183,9 @@ def _settings_from(request: jobs_pb2.ResizeJobRequest, job: DefaultScheduler) ->
     """The new parallelism and time limit, each 0 if it stays."""
     label, time_limit = job.graph.plan.label, seconds_of(request.time_limit)
     if label.bound_to:
-        raise Refused(f"job {request.id} runs a container of {label.application}\nresize that application")
+        raise Refused(
+            f"job {request.id} runs a container of {label.application}\nresize its pod or Deployment, by name"
+        )
     if request.HasField("parallelism") and request.parallelism < 1:
         raise InvalidRequest("parallelism must be 1 or more")
     if request.parallelism and label.gang:

@@ -5,6 +5,7 @@ from typing import Final
 from jobmanager.core.devices import WHOLE
 from jobmanager.core.objects import Allocation
 from jobmanager.core.pools import Node
+from jobmanager.core.sizing import multiplier_of
 from jobmanager.execution.graph import JobSummary
 from jobmanager.instances.instance import Instance, Registration
 from jobmanager.scheduling.scheduler import DefaultScheduler
@@ -51,6 +52,7 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
         time_limit=duration(job.label.time_limit) if job.label.time_limit else None,
         memory_max=job.label.memory_max,
         gpu_type=job.label.gpu_type,
+        multiplier=job.label.multiplier or 1,
         gang=job.label.gang,
         preemptions=job.preemptions,
         last_preemption=job.last_preemption,
@@ -60,6 +62,8 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
 
 def live_job_status(job: DefaultScheduler, journal_id: str) -> pb.JobStatus:
     status = job_status(job.summary(), journal_id)
+    if application := job.pool.source.application:
+        status.multiplier = multiplier_of(application)
     status.allocations.extend(
         allocation_status(slot.allocation) for slot in job.pool.slots.values() if slot.allocation
     )

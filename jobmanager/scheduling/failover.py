@@ -13,6 +13,7 @@ from jobmanager.scheduling.slot_source import SlotSource
 from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard import limits
 from slotyard.attempt_id import attempt_number
+from slotyard.sizes import format_size
 from slotyard.states import JobState, Reason, TaskState
 
 NEVER_STARTED = Detail(Reason.CANCELED, "cancelled before it started", unstarted=True)
@@ -74,7 +75,10 @@ class Failover:
         state = TaskState.CANCELED if end.detail.reason == Reason.CANCELED else TaskState.FAILED
         self._vertex.transition([execution], state, end.ended)
         self.note_preemption(end.detail)
-        if state is TaskState.FAILED and self._may_restart(execution, end.detail):
+        memory = execution.memory
+        again = state is TaskState.FAILED and self._may_restart(execution, end.detail)
+        end = self._with_advice(end, execution.memory if execution.memory > memory else 0)
+        if again:
             self._ledger.ended(execution, end, final=False)
             self._restart(execution, now)
             return
@@ -130,6 +134,25 @@ class Failover:
         more = self._source.more_memory(max(detail.memory_limit, execution.memory), most)
         execution.memory = max(more, execution.memory)
         return more > 0
+
+    def _with_advice(self, end: End, next_memory: int) -> End:
+        """A node advises raising the maximum, and cannot know when that is not what stopped the growth."""
+        detail = end.detail
+        if (
+            detail.reason != Reason.OUT_OF_MEMORY
+            or not 0 < detail.memory_limit < self._graph.plan.label.memory_max
+        ):
+            return end
+        advice = (
+            "no more could be had in time"
+            if self._vertex.plan.no_requeue
+            else "no node or quota could give it more"
+        )
+        if next_memory:
+            advice = f"no more could be had in time, so it runs again with {format_size(next_memory)}"
+        return replace(
+            end, detail=replace(detail, message=f"{detail.message.partition('; raise')[0]}; {advice}")
+        )
 
     def _restart(self, failed: Execution, now: Now) -> None:
         execution = self._vertex.next_attempt(failed, now.wall)

@@ -117,7 +117,7 @@ class Gang(Failover):
         stopped = execution.state is TaskState.CANCELING or end.detail.reason == Reason.CANCELED
         self._vertex.transition([execution], TaskState.CANCELED if stopped else TaskState.FAILED, end.ended)
         execution.memory = self.memory
-        self._give_more_memory(execution, end.detail)
+        end = self._with_advice(end, execution.memory if self._give_more_memory(execution, end.detail) else 0)
         self._ends.append(self._journal_ledger.record(execution, end, final=False))
         self.note_preemption(end.detail)
         self.retire([execution])

@@ -94,6 +94,7 @@ class DefaultScheduler:
             plan.label,
             resources=dict(resources),
             parallelism=throttle,
+            memory_max=plan.label.memory_max and max(plan.label.memory_max, resources[MEMORY]),
             time_limit=time_limit or plan.label.time_limit,
         )
         self.graph.plan = replace(plan, label=label, vertex=self.vertex.plan)

@@ -734,6 +734,7 @@ class JobStatus(google.protobuf.message.Message):
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     MEMORY_MAX_FIELD_NUMBER: builtins.int
     GPU_TYPE_FIELD_NUMBER: builtins.int
+    MULTIPLIER_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -759,6 +760,8 @@ class JobStatus(google.protobuf.message.Message):
     """The most slots that it may use. 0: no limit."""
     memory_max: builtins.int
     gpu_type: builtins.str
+    multiplier: builtins.float
+    """Its own or, while it runs, its queue's. 1 if there is none."""
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -817,9 +820,10 @@ class JobStatus(google.protobuf.message.Message):
         time_limit: google.protobuf.duration_pb2.Duration | None = ...,
         memory_max: builtins.int = ...,
         gpu_type: builtins.str = ...,
+        multiplier: builtins.float = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "multiplier", b"multiplier", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
 
 global___JobStatus = JobStatus
 

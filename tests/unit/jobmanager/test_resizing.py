@@ -96,6 +96,7 @@ def test_task_that_runs_out_is_requeued_with_more_until_no_more_can_be_had(make_
             seen.append(limit)
             world.work(detail=Detail("out-of-memory", "too much", memory_limit=limit))
     assert (seen, world.summary(job).state) == (sizes, "FAILED")
+    assert ("no node or quota could give it more" in world.summary(job).error) == (most == 500)
 
 
 @pytest.mark.parametrize("seed", SEEDS)
