@@ -1,7 +1,6 @@
 """One slot on its node: feeds its worker, times its tasks, and reports what becomes of them."""
 
 import asyncio
-from collections import deque
 from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from copy import copy
@@ -21,6 +20,7 @@ from taskmanager.keepers import Keepers
 from taskmanager.limits.guard import Guard
 from taskmanager.outbox import Outbox, attempts_message
 from taskmanager.slot_table import AttemptKey, Deployment, Queued, SlotState, SlotTasks
+from taskmanager.transfers import Reporter, Stager
 from taskmanager.worker import Worker
 
 STALL_SECONDS: Final = 0.03
@@ -68,8 +68,8 @@ class Slot:
         self._running: Queued | None = None
         """The task that has been reported as running."""
         self._running_since = 0.0
-        self._pinned: deque[tuple[int, set[str]]] = deque()
-        self._sending: dict[AttemptKey, asyncio.Task[None]] = {}
+        self._reporter = Reporter(launch, files, outbox)
+        self._stager = Stager(launch.node, self._tasks, files, self._reporter)
 
     @property
     def keeper_pid(self) -> int | None:
@@ -80,7 +80,7 @@ class Slot:
         return self._moved_at if self._tasks else None
 
     def held(self) -> pb.Attempts:
-        return attempts_message(self.id, [*self._sending, *self._tasks.held()])
+        return attempts_message(self.id, [*self._reporter.unsent, *self._tasks.held()])
 
     def submit(self, deployment: Deployment) -> None:
         if not self._tasks:
@@ -121,7 +121,7 @@ class Slot:
             self._note_running(running)
             if stop_running:
                 self._stop(running, reason, message)
-        for key in self._sending:
+        for key in self._reporter.unsent:
             if key[0] in subtasks:
                 self._report_running(key)
 
@@ -150,13 +150,13 @@ class Slot:
             self._take_back(lambda _: True)
             # These calls have run, so they must not go back with the slot as if they had never started.
             message = f"node {self._launch.node} was shut down before it had sent the result"
-            self._fail(list(self._sending), Detail(Reason.NODE_LOST, message))
+            self._reporter.fail(self._reporter.unsent, Detail(Reason.NODE_LOST, message))
             self._tasks.transition(SlotState.FREE)
         finally:
-            for timer in (self._stall_timer, self._limit_timer, *self._sending.values()):
+            for timer in (self._stall_timer, self._limit_timer):
                 if timer:
                     timer.cancel()
-            await asyncio.gather(*self._sending.values(), return_exceptions=True)
+            await self._reporter.close()
 
     async def _attended(self) -> None:
         await self._attention.wait()
@@ -173,7 +173,7 @@ class Slot:
                 return
             await worker.start(self._launch)
         except (SlotyardError, OSError) as error:
-            self._fail_staged(
+            self._stager.fail(
                 lambda blobs: True, f"node {self._launch.node} cannot prepare the task: {error}"
             )
             return
@@ -198,27 +198,7 @@ class Slot:
         """Fetches the blobs that hold up the first staged deployment."""
         while True:
             self._hand_over()
-            names = self._tasks.staged[0].blobs if self._tasks.staged else set()
-            if self.files.has(names):
-                await self._attended()
-                continue
-            self.files.pin(names)
-            try:
-                # One at a time, since the calls that need the others may be taken back meanwhile.
-                head = self._tasks.staged[0]
-                first = [*head.blobs_of(head.tasks[0]), *names]
-                await self._fetch(next(name for name in first if not self.files.has([name])))
-            finally:
-                self.files.unpin(names)
-
-    async def _fetch(self, name: str) -> None:
-        try:
-            await self.files.fetch(name)
-        except (SlotyardError, OSError) as error:
-            self._fail_staged(
-                lambda blobs: name in blobs,
-                f"node {self._launch.node} cannot fetch a value that the call needs: {error}",
-            )
+            await (self._stager.fetch_next() if self._stager.is_held_up else self._attended())
 
     def _feed(self) -> None:
         self._hand_over()
@@ -236,9 +216,7 @@ class Slot:
             if not tasks.queued:
                 self._moved_at = monotonic()
             deployment, tickets = tasks.hand_over()
-            if names:
-                self.files.pin(names)
-                self._pinned.append((tickets[-1], names))
+            self._stager.keep(names, tickets[-1])
             codes = [callee.code for callee in deployment.callees]
             worker.send(Batch(tickets.start, deployment.tasks, codes, self._resized_env))
             worker.issue(tickets)
@@ -250,7 +228,7 @@ class Slot:
         if self._stopping:
             for outcome in outcomes:
                 self._stopping.explain(outcome)
-        self._report(done, outcomes)
+        self._reporter.report(done, outcomes)
         if self._running in done:
             self._head_ended()
             # A keeper carries on after a stop. A runner does not, and nothing is queued until it is replaced.
@@ -260,47 +238,12 @@ class Slot:
                 self._feed()
             elif self._stopping and self._worker:
                 self._worker.dismiss()
-        while self._pinned and not (self._tasks.queued and self._tasks.queued[0][0] <= self._pinned[0][0]):
-            self.files.unpin(self._pinned.popleft()[1])
+        self._stager.release_unneeded()
         self._watch_for_stall()
         # A report costs the daemons 0.6 ms, which is as much as a short command or forty short calls.
         backlog = len(self._tasks.queued) * (outcomes[-1].ended - outcomes[-1].started + _OVERHEAD_SECONDS)
         if self._worker and len(self._tasks.queued) >= 4:
             self._worker.rest(min(backlog / 3, _LONGEST_REST))
-
-    def _report(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
-        if large := [row for row, outcome in enumerate(outcomes) if outcome.detail and outcome.detail.blob]:
-            for row in large:
-                self._sending[tasks[row][1:]] = asyncio.create_task(
-                    self._send_result(tasks[row], outcomes[row])
-                )
-            small = [row for row in range(len(tasks)) if row not in large]
-            tasks, outcomes = [tasks[row] for row in small], [outcomes[row] for row in small]
-        if tasks:
-            self._outbox.put_outcomes(
-                self.files.job, self.id, self._launch.python is not None, tasks, outcomes
-            )
-
-    async def _send_result(self, task: Queued, outcome: Outcome) -> None:
-        assert outcome.detail
-        try:
-            outcome.detail.blob_bytes = await self.files.send_result(outcome.detail.blob)
-        except (SlotyardError, OSError) as error:
-            outcome.detail = Detail(
-                Reason.EXCEPTION, f"its result could not be sent from node {self._launch.node}: {error}"
-            )
-        del self._sending[task[1:]]
-        self._outbox.put_outcomes(self.files.job, self.id, True, [task], [outcome])
-
-    def _fail_staged(self, needs: Callable[[Collection[str]], bool], message: str) -> None:
-        failed = self._tasks.unstage(lambda task, of: needs(of.blobs_of(task)))
-        self._fail(failed, Detail(Reason.LAUNCH_FAILED, message, unstarted=True))
-
-    def _fail(self, attempts: Sequence[AttemptKey], detail: Detail) -> None:
-        now = monotonic()
-        self._report(
-            [(0, *attempt) for attempt in attempts], [Outcome(0, now, now, b"", detail)] * len(attempts)
-        )
 
     def _worker_died(self, goodbye: Goodbye | None, unclaimed: list[int]) -> None:
         revocation = self._tasks.revoke(unclaimed, lambda _: True)
@@ -311,13 +254,12 @@ class Slot:
             outcome = Outcome(task[0], self._moved_at, monotonic(), b"", copy(detail), usage)
             if self._stopping:
                 self._stopping.explain(outcome)
-            self._report([task], [outcome])
+            self._reporter.report([task], [outcome])
         if claimed or self._worker_has_claimed or self._tasks.state is not SlotState.ACTIVE:
             self._return(revocation.returned)
         else:
-            self._fail(revocation.returned, detail)
-        while self._pinned:
-            self.files.unpin(self._pinned.popleft()[1])
+            self._reporter.fail(revocation.returned, detail)
+        self._stager.release_unneeded()
         self._head_ended()
         self._stopping = None
 

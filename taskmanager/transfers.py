@@ -1,0 +1,109 @@
+"""Moves one slot's values: the blobs that its calls need, in, and its tasks' outcomes and results, out."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Collection, Sequence
+from time import monotonic
+
+from slotyard.errors import SlotyardError
+from slotyard.runner.channel import Detail, Outcome
+from slotyard.states import Reason
+from taskmanager.job_files import JobFiles
+from taskmanager.keeper.messages import Launch
+from taskmanager.outbox import Outbox
+from taskmanager.slot_table import AttemptKey, Queued, SlotTasks
+
+
+class Reporter:
+    """An outcome with a large result is held back until the result has been sent."""
+
+    def __init__(self, launch: Launch, files: JobFiles, outbox: Outbox) -> None:
+        self._launch = launch
+        self._files = files
+        self._outbox = outbox
+        self._sending: dict[AttemptKey, asyncio.Task[None]] = {}
+
+    @property
+    def unsent(self) -> list[AttemptKey]:
+        return list(self._sending)
+
+    def report(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
+        if large := [row for row, outcome in enumerate(outcomes) if outcome.detail and outcome.detail.blob]:
+            for row in large:
+                self._sending[tasks[row][1:]] = asyncio.create_task(self._send(tasks[row], outcomes[row]))
+            small = [row for row in range(len(tasks)) if row not in large]
+            tasks, outcomes = [tasks[row] for row in small], [outcomes[row] for row in small]
+        if tasks:
+            self._put(tasks, outcomes)
+
+    def fail(self, attempts: Sequence[AttemptKey], detail: Detail) -> None:
+        now = monotonic()
+        self.report(
+            [(0, *attempt) for attempt in attempts], [Outcome(0, now, now, b"", detail)] * len(attempts)
+        )
+
+    async def close(self) -> None:
+        for sending in self._sending.values():
+            sending.cancel()
+        await asyncio.gather(*self._sending.values(), return_exceptions=True)
+
+    async def _send(self, task: Queued, outcome: Outcome) -> None:
+        assert outcome.detail
+        try:
+            outcome.detail.blob_bytes = await self._files.send_result(outcome.detail.blob)
+        except (SlotyardError, OSError) as error:
+            outcome.detail = Detail(
+                Reason.EXCEPTION, f"its result could not be sent from node {self._launch.node}: {error}"
+            )
+        del self._sending[task[1:]]
+        self._put([task], [outcome])
+
+    def _put(self, tasks: Sequence[Queued], outcomes: Sequence[Outcome]) -> None:
+        launch = self._launch
+        self._outbox.put_outcomes(launch.job, launch.slot, launch.python is not None, tasks, outcomes)
+
+
+class Stager:
+    """Fetches the blobs of staged tasks, and keeps them on the node until those tasks have ended."""
+
+    def __init__(self, node: str, tasks: SlotTasks, files: JobFiles, reporter: Reporter) -> None:
+        self._node = node
+        self._tasks = tasks
+        self._files = files
+        self._reporter = reporter
+        self._pinned: deque[tuple[int, set[str]]] = deque()
+
+    @property
+    def is_held_up(self) -> bool:
+        """The first staged deployment lacks a blob."""
+        return bool(self._tasks.staged) and not self._files.has(self._tasks.staged[0].blobs)
+
+    async def fetch_next(self) -> None:
+        """One at a time, since the calls that need the others may be taken back meanwhile."""
+        head = self._tasks.staged[0]
+        names = head.blobs
+        name = next(each for each in [*head.blobs_of(head.tasks[0]), *names] if not self._files.has([each]))
+        self._files.pin(names)
+        try:
+            await self._files.fetch(name)
+        except (SlotyardError, OSError) as error:
+            self.fail(
+                lambda blobs: name in blobs,
+                f"node {self._node} cannot fetch a value that the call needs: {error}",
+            )
+        finally:
+            self._files.unpin(names)
+
+    def fail(self, needs: Callable[[Collection[str]], bool], message: str) -> None:
+        failed = self._tasks.unstage(lambda task, of: needs(of.blobs_of(task)))
+        self._reporter.fail(failed, Detail(Reason.LAUNCH_FAILED, message, unstarted=True))
+
+    def keep(self, names: set[str], last_ticket: int) -> None:
+        if names:
+            self._files.pin(names)
+            self._pinned.append((last_ticket, names))
+
+    def release_unneeded(self) -> None:
+        queued = self._tasks.queued
+        while self._pinned and not (queued and queued[0][0] <= self._pinned[0][0]):
+            self._files.unpin(self._pinned.popleft()[1])
