@@ -10,7 +10,7 @@ import grpc
 from slotyard import limits, log_lines, status
 from slotyard.command import Command, spec_to_submit
 from slotyard.durations import parse_duration
-from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout
+from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout, with_keywords
 from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.resizing import Progress, follow, require_granted, resize_request
@@ -183,8 +183,9 @@ class Job:
         """Changes each task's CPUs and memory, the most slots to use, or the time limit, while tasks run.
 
         Returns the job's allocations once the change is admitted or, with `wait`, once it is in force. Raises
-        Refused if it could never fit or, with `wait`, if a node will not take memory that is in use. After
-        a WaitTimeout the resize carries on.
+        Refused if it could never fit or, with `wait`, if a node will not take memory that is in use, or the
+        job fails or is cancelled first. One that finishes first has no allocations. After a WaitTimeout the
+        resize carries on.
         """
         request = resize_request(cpus, memory, factor, parallelism, time)
         progress = send_resize(self, request)
@@ -201,13 +202,15 @@ class Job:
 def send_resize(job: Job, request: pb.ResizeJobRequest) -> Progress:
     request.id, session = job.id, job._session
     answer = session.call(session.jobs.ResizeJob, request, repeatable=not request.size.HasField("factor"))
+    if any(each.refusal for each in answer.allocations):
+        return resize_progress(job, request)  # Explaining a refusal takes the job's multiplier.
     return Progress(list(map(status.allocation_from_wire, answer.allocations)), request.parallelism)
 
 
 def resize_progress(job: Job, request: pb.ResizeJobRequest) -> Progress:
     """It outlasts a restart of the JobManager, as the resize does."""
     found = status.job_from_wire(job._session.call(job._session.jobs.GetJob, job._request, long=True))
-    return Progress(found.allocations, found.parallelism if request.parallelism else None)
+    return Progress(found.allocations, found.parallelism if request.parallelism else None, found)
 
 
 def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:
@@ -218,20 +221,13 @@ def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:
 def require_finished(job: JobStatus) -> JobStatus:
     if job.state == JobState.FINISHED:
         return job
-    error = JobFailed(f"job {job.id} ({job.name}) {how_it_ended(job)}", job)
+    error = JobFailed(f"job {job.id} ({job.name}) {with_keywords(status.how_it_ended(job))}", job)
     if job.failures and job.failures[0].stderr:
         error.add_note(
             f"The end of task {job.failures[0].indexes[0]}'s standard error:\n"
             f"{job.failures[0].stderr.rstrip()}"
         )
     raise error
-
-
-def how_it_ended(job: JobStatus) -> str:
-    """For a job that did not finish: words to follow its name."""
-    if job.state == JobState.FAILED:
-        return f"failed: {job.error}"
-    return f"was {job.error}" if (job.error or "").startswith("cancelled") else f"was cancelled: {job.error}"
 
 
 def time_left(deadline: float | None) -> float | None:

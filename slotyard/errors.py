@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -56,3 +57,12 @@ class CallFailed(SlotyardError):
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (str(self), self.reason)
+
+
+def with_keywords(message: str) -> str:
+    """A node's advice on memory names the command line's flags, where Python has keywords."""
+    return re.sub(
+        r"(; raise|; reserve some with) --(memory-max|memory)\b",
+        lambda advice: f"{advice[1]} {advice[2].replace('-', '_')}=",
+        message,
+    )

@@ -1,16 +1,18 @@
 """Builds a resize request, and follows allocations until they have their new size."""
 
+import math
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Final
 
 from slotyard import limits
 from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, Refused, WaitTimeout
 from slotyard.options import Duration, whole_number
-from slotyard.sizes import parse_cpus, parse_number, parse_size
-from slotyard.status import Allocation
+from slotyard.sizes import exact_size, format_size, parse_cpus, parse_number, parse_size
+from slotyard.states import ENDED, JobState
+from slotyard.status import Allocation, JobStatus, how_it_ended
 from slotyard.wire.checks import check_size
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration
@@ -22,6 +24,13 @@ _REFUSALS_SHOWN: Final = 5
 class Progress:
     allocations: list[Allocation]
     parallelism: int | None = None
+    job: JobStatus | None = None
+    earlier_memory: Mapping[str, float] = field(default_factory=dict)
+    """For a shim's application, whose multiplier is not reported: what each allocation asked for before."""
+
+    @property
+    def ended(self) -> JobStatus | None:
+        return self.job if self.job and self.job.state in ENDED else None
 
     @property
     def changing(self) -> list[Allocation]:
@@ -33,7 +42,9 @@ class Progress:
 
     @property
     def settled(self) -> bool:
-        return not self.changing and not self.surplus
+        # A job that is stopping gives its slots back, which must not pass for their having been resized.
+        stopping = self.job is not None and self.job.state in (JobState.FAILING, JobState.CANCELLING)
+        return bool(self.ended) or not (stopping or self.changing or self.surplus)
 
 
 def resize_request(
@@ -86,12 +97,36 @@ def follow(progress: Progress, look: Callable[[], Progress], timeout: float | No
 
 
 def require_granted(job: int, progress: Progress, request: pb.ResizeJobRequest) -> list[Allocation]:
-    # A refusal stays on its allocation until the next change of size.
-    if request.HasField("size") and (refused := refusals(progress.allocations)):
-        raise Refused(refused)
+    if cause := why_failed(progress, request, lambda size: f'job.resize(memory="{size}")'):
+        raise Refused(cause)
     if not progress.settled:
         raise WaitTimeout(f"the resize of job {job} is not yet in force, and carries on; why() says why")
     return progress.allocations
+
+
+def why_failed(progress: Progress, request: pb.ResizeJobRequest, undo: Callable[[str], str]) -> str:
+    """Empty if it has not. `undo` words the command that asks for a size of memory."""
+    if (job := progress.ended) and job.state != JobState.FINISHED:
+        return f"the resize was not complete when job {job.id} {how_it_ended(job)}"
+    # A refusal stays on its allocation until the next change of size.
+    if not request.HasField("size") or not (refused := refusals(progress.allocations)):
+        return ""
+    multiplier = progress.job.multiplier if progress.job else 1
+    unshrunk = [
+        each
+        for each in progress.allocations
+        if each.refusal
+        and each.requested["memory"]
+        and not 0 < each.granted["memory"] <= math.ceil(each.requested["memory"] * multiplier)
+    ]
+    if not unshrunk or not (request.size.HasField("memory") or request.size.HasField("factor")):
+        return refused
+    kept = max(progress.earlier_memory.get(each.id, each.granted["memory"] / multiplier) for each in unshrunk)
+    return (
+        f"{refused}\nthe request is now {format_size(int(unshrunk[0].requested['memory']))} all the same: "
+        "slots granted later get the smaller size, and tasks that need more are killed\n"
+        f"to undo that: {undo(exact_size(round(kept)))}"
+    )
 
 
 def refusals(allocations: Sequence[Allocation]) -> str:

@@ -37,9 +37,18 @@ def format_size(size: int) -> str:
     return f"{size}B"
 
 
+def exact_size(size: int) -> str:
+    """Text that parse_size reads back as this very size, for a command that is offered to the user."""
+    units = (("Gi", 1024**3), ("G", 1000**3), ("Mi", 1024**2), ("M", 1000**2), ("B", 1))
+    return next(f"{size // length}{unit}" for unit, length in units if size % length == 0) if size else "0"
+
+
 def parse_cpus(value: float | str, option: str) -> int:
-    """Thousandths of a CPU."""
-    cpus = parse_number(value, option, "a number of CPUs, such as 2 or 0.5")
+    """Thousandths of a CPU, from a number or from thousandths such as "500m"."""
+    if isinstance(value, str) and (thousandths := re.fullmatch(rf"({NUMBER})m", value.strip())):
+        cpus = float(thousandths[1]) / 1000
+    else:
+        cpus = parse_number(value, option, "a number of CPUs, such as 2, 0.5 or 500m")
     if not limits.LEAST_CPUS <= cpus <= 1_000_000:
         raise InvalidRequest(f"{option}: {value} must be between {limits.LEAST_CPUS} and 1,000,000")
     return round(cpus * 1000)

@@ -76,6 +76,8 @@ class JobStatus:
     time_limit: float | None
     memory_max: int | None
     gpu_type: str | None
+    multiplier: float
+    """Of the CPUs and memory asked for: its own or, while it runs, its queue's. 1 if there is none."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -210,7 +212,7 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
             for each in job.failures
         ],
         command=job.command[:],
-        resources=_amounts(job.resources),
+        resources=_amounts(_asked_for(job)),
         code=job.code,
         directory=job.directory or None,
         node_directories=dict(sorted(job.node_directories.items())),
@@ -224,7 +226,21 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         time_limit=seconds_of(job.time_limit) or None,
         memory_max=job.memory_max or None,
         gpu_type=job.gpu_type or None,
+        multiplier=job.multiplier or 1.0,
     )
+
+
+def _asked_for(job: pb.JobStatus) -> pb.Resources:
+    """A container's job runs in its pod's allocation, which is resized without the job's knowledge."""
+    in_pod = job.allocations and job.application != f"job-{job.id}"
+    return job.allocations[0].requested if in_pod else job.resources
+
+
+def how_it_ended(job: JobStatus) -> str:
+    """For a job that did not finish: words to follow its name."""
+    if job.state == JobState.FAILED:
+        return f"failed: {job.error}"
+    return f"was {job.error}" if (job.error or "").startswith("cancelled") else f"was cancelled: {job.error}"
 
 
 def task_from_wire(task: pb.Task) -> TaskStatus:

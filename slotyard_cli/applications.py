@@ -21,6 +21,7 @@ class Application:
         self._session = session_of(client)
         self._request = pb.GetApplicationRequest(id=id)
         self._keys = keys
+        self._earlier_memory: dict[str, float] = {}
         self._resized: set[str] = set()
 
     def status(self) -> ApplicationStatus:
@@ -32,17 +33,21 @@ class Application:
 
     def resize(self, size: jobs_pb2.Size) -> Progress:
         session = self._session
+        self._earlier_memory = {each.id: each.requested["memory"] for each in self.status().allocations}
         request = resizes_pb2.ResizeApplicationRequest(id=self._request.id, keys=self._keys, size=size)
         answer = session.call(
             session.resizes.ResizeApplication, request, repeatable=not size.HasField("factor")
         )
         self._resized = {each.id for each in answer.allocations}
-        return Progress(list(map(allocation_from_wire, answer.allocations)))
+        return Progress(
+            list(map(allocation_from_wire, answer.allocations)), earlier_memory=self._earlier_memory
+        )
 
     def resize_progress(self) -> Progress:
         found = self._session.call(self._session.queues.GetApplication, self._request, long=True)
         return Progress(
-            [allocation_from_wire(each) for each in found.allocations if each.id in self._resized]
+            [allocation_from_wire(each) for each in found.allocations if each.id in self._resized],
+            earlier_memory=self._earlier_memory,
         )
 
 

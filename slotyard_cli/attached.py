@@ -12,7 +12,7 @@ from slotyard import log_lines
 from slotyard.client import Client, session_of
 from slotyard.errors import JobFailed, Refused, SlotyardError
 from slotyard.nesting import DEADLOCK, own_waiter
-from slotyard.states import ENDED, JobState
+from slotyard.states import ENDED, JobState, Reason
 from slotyard.status import JobStatus, job_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli import wording
@@ -20,6 +20,7 @@ from slotyard_cli.progress import Screen
 from slotyard_cli.terminal import complain, outage_notice, say
 
 _EXPLAIN_AFTER_SECONDS: Final = 2
+_STARVED_SHOWN: Final = 5
 _Result = TypeVar("_Result")
 
 
@@ -54,6 +55,7 @@ class Attached:
         self._screen = Screen()
         self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True, waiter=own_waiter())
         self._missing_output: Refused | None = None
+        self._starved: set[tuple[int, int]] = set()
         self._session.on_outage = outage_notice(self._screen.say)
 
     def see_through(self) -> int:
@@ -109,16 +111,40 @@ class Attached:
         with suppress(SlotyardError, ValueError):
             if self._count > 1 and sys.stderr.isatty():
                 threading.Thread(target=self._show_progress, daemon=True).start()
-            said, preemptions = "", 0
+            said, preemptions, waiting = "", 0, False
             while not over.wait(_EXPLAIN_AFTER_SECONDS):
                 status = self._job.status()
                 if status.preemptions > preemptions:
                     said, preemptions = "", status.preemptions  # It waits anew, perhaps for the same cause.
-                if wording.job_word(status) == "waiting":
+                was_waiting, waiting = waiting, wording.job_word(status) == "waiting"
+                if waiting:
+                    # An array's tasks are too many to list at every look.
+                    if status.memory_max and (self._count == 1 or not was_waiting) and self._say_starved():
+                        said = ""
                     why = self._job.why()
                     if why.reason not in (said, "not-waiting"):
                         self._screen.say(f"slotyard: job {self._job.id} is waiting: {why.message}")
                         said = why.reason
+
+    def _say_starved(self) -> bool:
+        """Tells of tasks newly requeued for more memory, and returns whether there were any."""
+        request = pb.ListTasksRequest(
+            id=self._job.id, states=[pb.TASK_STATE_CREATED, pb.TASK_STATE_SCHEDULED]
+        )
+        starved = [
+            task
+            for page in self._session.stream(self._session.jobs.ListTasks, request)
+            for task in page.tasks
+            if task.reason == Reason.OUT_OF_MEMORY and (task.index, task.attempt) not in self._starved
+        ]
+        self._starved.update((task.index, task.attempt) for task in starved)
+        for task in starved[:_STARVED_SHOWN]:
+            self._screen.say(
+                f"slotyard: task {task.index} of job {self._job.id} was requeued: {task.message}"
+            )
+        if (more := len(starved) - _STARVED_SHOWN) > 0:
+            self._screen.say(f"slotyard: and {more:,} more ran out of memory")
+        return bool(starved)
 
     def _show_progress(self) -> None:
         request = pb.GetJobRequest(id=self._job.id)

@@ -1,5 +1,6 @@
 """The verb that changes what a running job or application holds: resize."""
 
+import shlex
 from collections.abc import Callable
 from functools import partial
 from typing import Annotated, Final
@@ -7,9 +8,12 @@ from typing import Annotated, Final
 import typer
 
 from slotyard.client import Client, Job, resize_progress, send_resize, session_of
+from slotyard.durations import format_duration
 from slotyard.errors import InvalidRequest, Refused
-from slotyard.resizing import Progress, follow, refusals, resize_request
+from slotyard.resizing import Progress, follow, resize_request, why_failed
+from slotyard.states import JobState
 from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import seconds_of
 from slotyard_cli import wording
 from slotyard_cli.applications import Application, find
 from slotyard_cli.flags import AccessFile, Address, Debug, JobOrApplication, Json
@@ -23,7 +27,8 @@ def resize(
     id: JobOrApplication,
     cpus: Annotated[str | None, typer.Option("--cpus", metavar="N", help="CPUs for each task.")] = None,
     memory: Annotated[
-        str | None, typer.Option("--memory", "--mem", metavar="SIZE", help="Memory for each task.")
+        str | None,
+        typer.Option("--memory", "--mem", metavar="SIZE", help="Memory for each task. 0: no limit."),
     ] = None,
     factor: Annotated[
         str | None, typer.Option(metavar="F", help="Multiply each task's CPUs and memory by this.")
@@ -34,8 +39,9 @@ def resize(
     time: Annotated[
         str | None, typer.Option("--time", metavar="TIME", help="A new time limit, from each task's start.")
     ] = None,
+    gpus: Annotated[str | None, typer.Option("--gpus", hidden=True)] = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Return once it is in force, and fail if a node refuses.")
+        bool, typer.Option("--wait", help="Return once it is in force, and fail if it never will be.")
     ] = False,
     json: Json = False,
     access: AccessFile = None,
@@ -46,11 +52,17 @@ def resize(
 
     Example: slotyard resize 17 --cpus 2 --memory 8Gi --wait
     """
+    if gpus is not None:
+        raise InvalidRequest(
+            "GPUs cannot be resized: a process keeps the devices that it started with\n"
+            "submit the job again with the --gpus that it needs"
+        )
     request = resize_request(cpus, memory, factor, parallelism, time)
     with Client(access, address=address) as client:
         session_of(client).on_outage = outage_notice(say)
         first, look = _send(client, find(client, id), request)
         progress = follow(first, look, _MOMENT_SECONDS)
+        _echo_limits(request, progress)
         _remark_on(progress, id)
         if wait:
             progress = follow(progress, look, None)
@@ -58,12 +70,31 @@ def resize(
         print_json_array(progress.allocations)
     elif progress.allocations:
         print_table(*wording.allocation_table(progress.allocations))
-    else:
+    elif not progress.ended:
         say("it holds nothing now; the change applies to what it gets from here on")
-    if request.HasField("size") and (refused := refusals(progress.allocations)):
+    _conclude(progress, request, id, wait)
+
+
+def _conclude(progress: Progress, request: pb.ResizeJobRequest, id: str, wait: bool) -> None:
+    if progress.ended and progress.ended.state == JobState.FINISHED:
+        say(f"job {progress.ended.id} finished before the resize was complete")
+    if cause := why_failed(
+        progress, request, lambda size: f"slotyard resize {shlex.quote(id)} --memory {size}"
+    ):
         if wait:
-            raise Refused(refused)
-        complain("warning", refused)
+            raise Refused(cause)
+        complain("warning", cause)
+
+
+def _echo_limits(request: pb.ResizeJobRequest, progress: Progress) -> None:
+    """What the table of allocations does not show."""
+    if request.size.HasField("memory") and not request.size.memory:
+        pending = any(each.granted["memory"] for each in progress.allocations)
+        state = "is being lifted" if pending else "is gone"
+        say(f"the memory limit {state}: memory is neither limited nor reserved")
+    if request.HasField("time_limit"):
+        limit = format_duration(seconds_of(request.time_limit))
+        say(f"the time limit is now {limit}, from each task's start; tasks that have run longer are stopped")
 
 
 def _send(

@@ -7,14 +7,13 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from typing import Final
 
-from slotyard.client import how_it_ended
 from slotyard.durations import format_duration
 from slotyard.queue_names import full_path
 from slotyard.resizing import refusals
 from slotyard.resources import GPUS, VCORE, describe
 from slotyard.sizes import format_size
 from slotyard.states import ENDED, JobState, Reason, TaskState
-from slotyard.status import Allocation, ApplicationStatus, JobStatus
+from slotyard.status import Allocation, ApplicationStatus, JobStatus, how_it_ended
 
 TASK_WORDS: Final[Mapping[str, str]] = {
     TaskState.FINISHED: "finished",
@@ -153,6 +152,7 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),
         ("each task", resources(job.resources)),
+        ("multiplier", f"{job.multiplier:g}" if job.multiplier != 1 else ""),
         ("memory max", format_size(job.memory_max) if job.memory_max else ""),
         ("GPU type", job.gpu_type or ""),
         ("time limit", format_duration(job.time_limit) if job.time_limit else ""),

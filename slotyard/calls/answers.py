@@ -5,7 +5,7 @@ from collections.abc import Callable
 from concurrent.futures.process import BrokenProcessPool
 
 from slotyard.calls.future import CallFuture
-from slotyard.errors import CallFailed, SlotyardError
+from slotyard.errors import CallFailed, SlotyardError, with_keywords
 from slotyard.states import Reason
 from slotyard.wire.v1 import calls_pb2 as pb
 
@@ -52,7 +52,8 @@ def settle_detailed(
 
 
 def _exception(pickled: bytes | bytearray, detail: pb.OutcomeDetail) -> BaseException:
-    stand_in = CallFailed(detail.message, detail.reason)
+    message = with_keywords(detail.message) if detail.reason == Reason.OUT_OF_MEMORY else detail.message
+    stand_in = CallFailed(message, detail.reason)
     if pickled:
         try:
             if isinstance(error := pickle.loads(pickled), BaseException):

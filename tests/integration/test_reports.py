@@ -22,7 +22,7 @@ def rows(done):
 
 
 def test_json_of_a_running_job_its_tasks_and_its_node(shared):
-    flags = ("--name", "nap", "--array", "3-4", "--cpus", 0.5, "--memory", "1G", "--resource", "licence=1")
+    flags = ("--name", "nap", "--array", "3-4", "--cpus", "500m", "--memory", "1G", "--resource", "licence=1")
     job = shared.client().job(int(shared.cli("submit", *flags, "--", "sleep", 100).stdout))
     until(lambda: job.status().tasks == {"SCHEDULED": 1, "RUNNING": 1})
     asked = {"cpus": 0.5, "memory": 10**9, "gpus": 0, "licence": 1}
@@ -33,7 +33,7 @@ def test_json_of_a_running_job_its_tasks_and_its_node(shared):
 
     assert listed == [status]
     expected = {"id": job.id, "name": "nap", "user": getpass.getuser(), "queue": "root.default"}
-    assert status.items() >= (expected | {"state": "RUNNING", "error": None}).items()
+    assert status.items() >= (expected | {"state": "RUNNING", "error": None, "multiplier": 1}).items()
     assert [datetime.fromisoformat(at).tzinfo for at in status["timestamps"].values()] == [UTC, UTC]
     (allocation,) = status["allocations"]
     assert allocation == {

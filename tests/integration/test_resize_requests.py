@@ -91,6 +91,15 @@ def test_growth_waits_ahead_of_new_work_and_says_why(shared, gates):
     job.resize(factor=0.5)
     later.started(1)
 
+    with shared.spawn_cli("resize", job.id, "--cpus", 2, "--wait", text=True) as waiting:
+        try:
+            assert "waiting for room" in waiting.stderr.readline()
+            job.cancel()
+            _, error = waiting.communicate(timeout=30)
+        finally:
+            waiting.kill()
+    assert waiting.returncode == 1 and f"job {job.id} was cancelled" in error
+
 
 def test_size_that_could_never_fit_is_refused_with_the_bound(shared, gates):
     job = shared.client().submit(gates.command(1, memory="64Mi"))
@@ -99,6 +108,7 @@ def test_size_that_could_never_fit_is_refused_with_the_bound(shared, gates):
     error = shared.cli("resize", job.id, "--cpus", 0.5, "--memory", "5Gi", status=1).stderr
 
     assert "5Gi" in error and "4Gi" in error
+    assert "GPUs cannot be resized" in shared.cli("resize", job.id, "--gpus", 1, status=2).stderr
     assert sizes(job) == sizes(job, "wanted") == [(1, 64 * MI)]
 
 
@@ -107,13 +117,16 @@ def test_memory_in_use_is_not_taken_away(shared):
     job = shared.client().submit(Command([sys.executable, "-c", script], memory="256Mi"))
     until(lambda: job.tasks()[0].state == "RUNNING" and job.logs())
 
-    with pytest.raises(Refused, match="refused to resize"):
+    with pytest.raises(Refused, match=r'(?s)refused to resize.*granted later.*memory="256Mi"'):
         job.resize(memory="32Mi", wait=True, timeout=30)
-    assert "error: node" in shared.cli("resize", job.id, "--mem", "40Mi", "--wait", status=1).stderr
+    error = shared.cli("resize", job.id, "--mem", "24Mi", "--wait", status=1).stderr
+    assert "error: node" in error and f"slotyard resize {job.id} --memory 256Mi" in error
 
     assert (sizes(job), job.tasks()[0].state) == ([(1, 256 * MI)], "RUNNING")
     (allocation,) = job.resize(memory="200Mi", wait=True, timeout=30)
     assert (allocation.granted["memory"], allocation.refusal) == (200 * MI, None)
+    said = shared.cli("resize", job.id, "--memory", 0, "--time", "90m", "--wait").stderr
+    assert "neither limited nor reserved" in said and "time limit is now 1h30m" in said
 
 
 def test_multiplier_is_shown_beside_the_request_and_follows_a_resize(shared):
@@ -123,6 +136,7 @@ def test_multiplier_is_shown_beside_the_request_and_follows_a_resize(shared):
 
     assert until(lambda: job.tasks()[0].state == "RUNNING" and job.logs()) == f"1 {200 * MI}\n"
     assert "0.5 CPUs, 100Mi 1 CPU, 200Mi" in " ".join(shared.cli("apps").stdout.split())
+    assert "multiplier 2" in " ".join(shared.cli("status", job.id).stdout.split())
     table = shared.cli("resize", f"job-{job.id}", "--factor", 1.5, "--wait").stdout
     assert " ".join(table.split()).endswith("0.75 CPUs, 150Mi 1.5 CPUs, 300Mi")
 
@@ -151,5 +165,6 @@ def test_call_that_passes_its_memory_fails_alone_and_fits_after_a_resize(shared)
     with Executor(1, client=shared.client(), memory="100Mi", scratch=True) as pool:
         error = pool.submit(fill, 60).exception(30)
         assert isinstance(error, CallFailed) and error.reason == "out-of-memory"
+        assert str(error).endswith("raise memory=")
         pool.job.resize(memory="400Mi", wait=True, timeout=30)
         assert pool.submit(fill, 0).result(30) == 200 * MI

@@ -51,9 +51,12 @@ def test_any_text_is_in_range_or_refused(text):
 @given(st.integers(10, 10**9))
 def test_cpus_are_exact_to_a_thousandth(thousandths):
     assert parse_cpus(f"{thousandths // 1000}.{thousandths % 1000:03}", "cpus") == thousandths
+    assert parse_cpus(f"{thousandths}m", "cpus") == thousandths
 
 
-@pytest.mark.parametrize("value", ["nan", "inf", "0", "-1", "500m", None, pytest.param(10**400, id="huge")])
+@pytest.mark.parametrize(
+    "value", ["nan", "inf", "0", "-1", "5m", "500M", "m", None, pytest.param(10**400, id="huge")]
+)
 def test_malformed_cpus_are_refused(value):
     with pytest.raises(InvalidRequest, match="cpus"):
         parse_cpus(value, "cpus")
