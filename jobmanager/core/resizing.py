@@ -101,11 +101,12 @@ class Resizing:
             pool for each in application.allocations.values() for pool in each.pools if together
         )
         for each in allocations:
-            before = each.requested
-            each.requested, each.refusal = change.applied_to(before), ""
+            before, refused = each.requested, each.refusal
+            each.requested = change.applied_to(before)
+            each.refusal = ""
             bounds = [(pool.limit, sharers[pool] or 1) for pool in each.pools]
             size = capped(multiplied(each.requested, multiplier_of(application)), each.requested, bounds)
-            if 0 < before[MEMORY] < each.requested[MEMORY]:
+            if 0 < before[MEMORY] < each.requested[MEMORY] and not refused:
                 # It may have grown past even that by itself.
                 size = size.larger(Resources({MEMORY: each.in_force[MEMORY]}))
             each.wanted = Resources({**each.wanted, **{name: size[name] for name in change.names}})

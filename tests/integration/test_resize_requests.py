@@ -119,7 +119,7 @@ def test_memory_in_use_is_not_taken_away(shared):
 
     with pytest.raises(Refused, match=r'(?s)refused to resize.*granted later.*memory="256Mi"'):
         job.resize(memory="32Mi", wait=True, timeout=30)
-    error = shared.cli("resize", job.id, "--mem", "24Mi", "--wait", status=1).stderr
+    error = shared.cli("resize", job.id, "--mem", "40Mi", "--wait", status=1).stderr
     assert "error: node" in error and f"slotyard resize {job.id} --memory 256Mi" in error
 
     assert (sizes(job), job.tasks()[0].state) == ([(1, 256 * MI)], "RUNNING")
