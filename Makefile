@@ -9,11 +9,12 @@ BIN := $(CURDIR)/.venv/bin
 # With it set, every daemon and runner would compile the whole project again at each start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: help run test conformance lint protos bench compose-up compose-down
+.PHONY: help run test test-slow conformance lint protos bench compose-up compose-down
 
 help:
 	@echo 'make run            run the examples on a temporary local cluster'
 	@echo 'make test           run the tests; ARGS="-k logs" goes to pytest'
+	@echo 'make test-slow      run the long ones that it leaves out: containers, networks, examples'
 	@echo 'make conformance    run the cases in ../shared/cases/yunikorn; ARGS goes to pytest'
 	@echo 'make lint           check style, types and the direction of imports'
 	@echo 'make protos         regenerate slotyard/wire/v1 from protos/'
@@ -32,7 +33,10 @@ run: .venv/.installed
 	slotyard jobs
 
 test: .venv/.installed
-	"$(BIN)/python" -m pytest --numprocesses $(WORKERS) --dist worksteal $(ARGS)
+	"$(BIN)/python" -m pytest --numprocesses $(WORKERS) --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: .venv/.installed
+	"$(BIN)/python" -m pytest --numprocesses $(WORKERS) --dist worksteal -m slow $(ARGS)
 
 conformance: .venv/.installed
 	"$(BIN)/python" -m pytest tests/conformance $(ARGS)

@@ -1,10 +1,10 @@
 """The small, warm parent from which keepers are forked. It ends when its TaskManager does."""
 
 import os
+import select
 import signal
 import socket
 import sys
-import time
 import traceback
 from contextlib import suppress
 
@@ -38,7 +38,8 @@ def _clear_up(cgroup_homes: list[str]) -> None:
     """A TaskManager that stops in order kills this process first, so this one has died."""
     with suppress(ChildProcessError):
         os.wait()  # With SIGCHLD ignored, this lasts until every keeper has gone.
-    time.sleep(0.05)  # A dying process closes its files one by one, its cgroups' locks among them.
+    # A dying process closes its files one by one, its cgroups' locks among them.
+    select.select([], [], [], 0.05)  # time.sleep fails under libfaketime.
     remove_abandoned(cgroup_homes)
 
 

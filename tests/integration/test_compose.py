@@ -16,6 +16,8 @@ from tests.cluster import Daemon
 from tests.network import Forwarder, Network
 from tests.support import ROOT, require_program, until
 
+pytestmark = pytest.mark.slow
+
 BIN = Path(sys.executable).parent
 PATH = f"{BIN}{os.pathsep}{os.environ['PATH']}"
 

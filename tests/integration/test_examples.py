@@ -8,9 +8,12 @@ import sys
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.cluster import clean_environment
 from tests.support import ROOT, require_program
+
+pytestmark = pytest.mark.slow
 
 MAKE = ["--no-print-directory", "--directory", ROOT]
 

@@ -202,10 +202,11 @@ def test_cancel_is_true_only_for_a_call_that_never_starts(client, tmp_path):
     def note(number):
         with open(log, "a") as file:
             file.write(f"{number}\n")
-        time.sleep(0.0005)
+        # On a busy machine every call may be over before its cancel is sent, so extra rounds get slower.
+        time.sleep(0.0005 * 2 ** max(0, number // 40 - 39))
 
     with Executor(2, client=client) as pool, futures.ThreadPoolExecutor(4) as threads:
-        for _ in range(40):
+        while len(calls) < 40 * (40 if any(answers.values()) else 50):
             numbers = range(len(calls), len(calls) + 40)
             calls += [pool.submit(note, number) for number in numbers]
             futures.wait([calls[chance.choice(numbers[:10])]], 30)

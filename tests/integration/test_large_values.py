@@ -11,6 +11,8 @@ import pytest
 from slotyard import Executor, InvalidRequest, limits
 from slotyard.limits import KIB, MIB
 
+pytestmark = pytest.mark.slow
+
 
 def journal_bytes(cluster):
     return sum(path.stat().st_size for path in cluster.jobmanager.state_dir.glob("journal*"))

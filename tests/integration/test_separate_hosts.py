@@ -12,6 +12,8 @@ from tests.cluster import SLOTYARD
 from tests.network import Forwarder, Network, reach_through
 from tests.support import is_alive, lines_of, until
 
+pytestmark = pytest.mark.slow
+
 # Notes its process, waits for a file, and exits with what the file holds.
 GATED = """
 me=$SLOTYARD_NODE.$SLOTYARD_TASK_INDEX

@@ -11,6 +11,8 @@ from tests.pods import as_text, container, deployment, pod
 from tests.queues import queue, usage, write_queues
 from tests.support import until
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def own(cluster):

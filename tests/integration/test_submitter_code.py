@@ -12,6 +12,8 @@ import pytest
 from tests.programs import python, run_python
 from tests.support import ROOT, require
 
+pytestmark = pytest.mark.slow
+
 OWN_VERSION = "{}.{}".format(*sys.version_info)
 CLIENT_PACKAGES = ["cloudpickle", "grpcio", "msgspec", "pathspec", "protobuf", "psutil", "tblib"]
 

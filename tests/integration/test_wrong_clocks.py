@@ -8,6 +8,8 @@ import pytest
 from slotyard import Command, JobFailed
 from tests.support import lines_of, require_program, until
 
+pytestmark = pytest.mark.slow
+
 
 class WallClock:
     """The wall clock of the daemons that are started with `env`. Their monotonic clock stays true."""
