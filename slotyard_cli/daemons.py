@@ -29,6 +29,12 @@ def daemon_flag(
     return typer.Option(name, metavar=metavar, help=help, envvar=variable, min=least, max=most)
 
 
+DaemonAccess = Annotated[
+    Path | None, daemon_flag("--access", "FILE", "The access file. It is waited for if it is not there yet.")
+]
+DaemonAddress = Annotated[
+    str | None, daemon_flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
+]
 DaemonDebug = Annotated[
     bool, typer.Option("--debug", envvar="SLOTYARD_OPT_DEBUG", help="Log more, and show tracebacks.")
 ]
@@ -143,13 +149,8 @@ def taskmanager(
     log_limit: Annotated[
         str, daemon_flag("--log-limit", "SIZE", "The most output that is kept of one attempt.")
     ] = "1Gi",
-    access: Annotated[
-        Path | None,
-        daemon_flag("--access", "FILE", "The access file. It is waited for if it is not there yet."),
-    ] = None,
-    address: Annotated[
-        str | None, daemon_flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
-    ] = None,
+    access: DaemonAccess = None,
+    address: DaemonAddress = None,
     debug: DaemonDebug = False,
 ) -> None:
     """Run a TaskManager, which offers this machine's resources and runs tasks.

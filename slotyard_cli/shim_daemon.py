@@ -9,7 +9,7 @@ import typer
 
 from slotyard.errors import ClusterUnavailable
 from slotyard.wire.access import Access, find_access, home
-from slotyard_cli.daemons import DaemonDebug, daemon_flag, import_structlog_alone
+from slotyard_cli.daemons import DaemonAccess, DaemonAddress, DaemonDebug, daemon_flag, import_structlog_alone
 
 
 def shim(
@@ -19,13 +19,8 @@ def shim(
     cluster_id: Annotated[
         str | None, daemon_flag("--cluster-id", "ID", "Serve only this cluster. [default: the JobManager's]")
     ] = None,
-    access: Annotated[
-        Path | None,
-        daemon_flag("--access", "FILE", "The access file. It is waited for if it is not there yet."),
-    ] = None,
-    address: Annotated[
-        str | None, daemon_flag("--address", "HOST:PORT", "Dial this instead of the access file's address.")
-    ] = None,
+    access: DaemonAccess = None,
+    address: DaemonAddress = None,
     check: Annotated[
         bool, typer.Option("--check", help="Start nothing, and exit with 0 if a shim is connected.")
     ] = False,

@@ -97,9 +97,7 @@ class Books:
         change, allocation.granted = granted - allocation.granted, granted
         self._add_usage(allocation, change, 1)
         if allocation.releasing:
-            add_to(
-                [allocation.application.releasing, *[pool.releasing for pool in allocation.pools]], change, 1
-            )
+            _add_releasing(allocation, change, 1)
         for pool in allocation.pools if min(change.values(), default=0) < 0 else ():
             self._note_gain(pool)
 
@@ -136,8 +134,7 @@ class Books:
         self.recalled.pop(allocation, None)
         if releasing != allocation.releasing:
             allocation.releasing = releasing
-            totals = [allocation.application.releasing, *[pool.releasing for pool in allocation.pools]]
-            add_to(totals, allocation.granted, 1 if releasing else -1)
+            _add_releasing(allocation, allocation.granted, 1 if releasing else -1)
 
     def recall(self, allocation: Allocation) -> None:
         self.set_releasing(allocation, True)
@@ -297,6 +294,10 @@ class Books:
             highest = queue.below.value
             old, new = queue.priority, None if highest is None else queue.shown_priority(highest)
             queue.priority = new
+
+
+def _add_releasing(allocation: Allocation, amounts: Resources, sign: int) -> None:
+    add_to([allocation.application.releasing, *[pool.releasing for pool in allocation.pools]], amounts, sign)
 
 
 def _holds(ask: Ask, nodes: Mapping[Node, int], accounts: tuple[Account, ...]) -> dict[Pool, Resources]:

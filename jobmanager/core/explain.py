@@ -3,11 +3,11 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
-from difflib import get_close_matches
 from heapq import nlargest
 
 from jobmanager.core.allocator import Shortage, quota_shortage
 from jobmanager.core.devices import WHOLE, is_gpu
+from jobmanager.core.names import did_you_mean
 from jobmanager.core.objects import Allocation, Application, Ask, Reservation, Shape, Terms
 from jobmanager.core.partition import Partition
 from jobmanager.core.pools import SEATS, Account, Node, Pool
@@ -160,7 +160,7 @@ def _why_none_is_able(shape: Shape, nodes: Collection[Node]) -> str:
                 seen = f"; the types are {', '.join(types)}" if types else ""
                 return f"it asks for {describe(name, amount)}, and no node{among} has any{seen}"
             known = {each for each in known if not each.startswith(GPU_TYPE)}
-            guess = "".join(f' (did you mean "{close}"?)' for close in get_close_matches(name, known, 1))
+            guess = did_you_mean(name, known)
             return f"it asks for {describe(name, amount)}, and no node{among} has any{guess}"
         if largest.limit[name] < amount:
             has = describe(name, max(0, largest.limit[name]))

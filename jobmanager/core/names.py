@@ -1,6 +1,8 @@
 """Which names of queues, users and groups are legal, and how a message shows one that may not be."""
 
 import re
+from collections.abc import Iterable
+from difflib import get_close_matches
 from functools import lru_cache
 from typing import Final
 
@@ -43,3 +45,8 @@ def printable(text: str) -> str:
 
 def quoted(text: str) -> str:
     return f'"{printable(text)}"'
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str:
+    """A bracket that names the closest known word, or nothing."""
+    return "".join(f' (did you mean "{close}"?)' for close in get_close_matches(word, known, 1))

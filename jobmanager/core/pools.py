@@ -95,6 +95,10 @@ class Pool:
         """Whether `need` would fit if nothing were allocated."""
         return all(amount <= self.limit.get(name, self.UNNAMED) for name, amount in need.items())
 
+    def devices_for(self, name: str) -> Sequence[Device]:
+        """The devices that the resource lies on. There are none for one whose amounts simply add up."""
+        return ()
+
     def could_clear(self, need: Resources) -> bool:
         """Whether waiting for allocations to end would be enough."""
         return self.could_hold(need)
@@ -126,6 +130,9 @@ class Node(Pool):
         self.set_limit({name: amount - occupied[name] for name, amount in capacity.items()})
         self.recount_devices()
 
+    def devices_for(self, name: str) -> Sequence[Device]:
+        return self.devices if self.devices and gpus.is_gpu(name) else ()
+
     def recount_devices(self) -> None:
         """Call when its devices' use has changed. GPUs that are free only in scraps are not free."""
         if self.devices:
@@ -142,24 +149,20 @@ class Node(Pool):
         return tuple(able[: need[GPUS] // share])
 
     def coming(self, name: str) -> int:
-        if not (self.devices and gpus.is_gpu(name)):
+        if not self.devices_for(name):
             return super().coming(name)
         releasing = {each for each in self.allocations if each.releasing}
         return gpus.largest_fit(self.devices, name, releasing) - self.promised[name]
 
     def could_clear(self, need: Resources) -> bool:
         ours = gpus.amounts_on(each for each in self.devices if not each.foreign)
-        enough = not self.devices or all(
-            need[name] <= ours.get(name, 0) for name in need if gpus.is_gpu(name)
-        )
+        enough = all(need[name] <= ours.get(name, 0) for name in need if self.devices_for(name))
         return enough and self.could_hold(need)
 
     def free_seats(self, need: Resources) -> int:
         """How many allocations of this size would fit if nothing were reserved."""
         counts = (
-            gpus.seats(self.devices, name, amount)
-            if self.devices and gpus.is_gpu(name)
-            else self.free(name) // amount
+            gpus.seats(self.devices, name, amount) if self.devices_for(name) else self.free(name) // amount
             for name, amount in need.items()
         )
         return max(0, min(counts))
@@ -180,14 +183,14 @@ class Node(Pool):
         return max(0, min(self._seats_when_empty(name, amount) for name, amount in need.items()))
 
     def _seats(self, name: str, amount: int, holder: Reservation | None) -> int:
-        if not (self.devices and gpus.is_gpu(name)):
+        if not self.devices_for(name):
             return self.room(name, holder) // amount
         reserved = self.free(name) - self.room(name, holder)
         exact = gpus.seats(self.devices, name, amount) + -reserved // amount
         return max(exact, int(self.room(name, holder) >= amount))
 
     def _seats_when_empty(self, name: str, amount: int) -> int:
-        if self.devices and gpus.is_gpu(name) and amount < gpus.WHOLE:
+        if self.devices_for(name) and amount < gpus.WHOLE:
             return self.limit.get(name, 0) // gpus.WHOLE * (gpus.WHOLE // amount)
         return self.limit.get(name, 0) // amount
 

@@ -54,9 +54,7 @@ def size_for(ask: Ask, nodes: NodeIndex, least_memory: int) -> Resources:
     }
     wanted = max(
         options,
-        key=lambda size: sorted(
-            (size[name] / (wanted[name] or 1), name) for name in RESIZABLE if wanted[name]
-        ),
+        key=lambda size: sorted((size[name] / wanted[name], name) for name in RESIZABLE if wanted[name]),
     )
     if fits(wanted):
         return wanted

@@ -199,16 +199,16 @@ class Search:
     ) -> bool:
         """Shares of different GPUs do not add up."""
         pool, name = key
-        if isinstance(pool, Node) and pool.devices and is_gpu(name):
+        if pool.devices_for(name):
             gained = self._gpu_seats(pool, name, taken) - self._gpu_seats(pool, name, set())
             return gained * self._need[name] >= deficit
         return freed[key] >= deficit
 
-    def _gpu_seats(self, node: Node, name: str, taken: set[Allocation]) -> int:
+    def _gpu_seats(self, node: Pool, name: str, taken: set[Allocation]) -> int:
         gone = {
             each for each in node.allocations if each.releasing or each in taken or each in self._plan.victims
         }
-        return seats(node.devices, name, self._need[name], gone)
+        return seats(node.devices_for(name), name, self._need[name], gone)
 
     def _may_take(
         self, allocation: Allocation, freed: Counter[tuple[Pool, str]], wanted: Collection[str] | None
@@ -267,7 +267,7 @@ class Search:
             gathering = None
         deficits = {}
         for name, amount in self._need.items():
-            if isinstance(pool, Node) and pool.devices and is_gpu(name):
+            if pool.devices_for(name):
                 room = self._gpu_seats(pool, name, set()) * amount - pool.promised[name]
             else:
                 room = pool.coming(name) + self._plan.freed[pool, name]

@@ -1,8 +1,8 @@
 """Finds an application, or a job's plan and tasks whether the job is in memory or only in the journal."""
 
 import asyncio
-from difflib import get_close_matches
 
+from jobmanager.core.names import did_you_mean
 from jobmanager.core.objects import Application, ApplicationId
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.plan import JobId, JobPlan
@@ -46,5 +46,5 @@ def find_application(rm: RMProxy, application_id: str, partition: str) -> Applic
         if application.id == application_id and partition in ("", application.partition):
             return application
     known, shown = list(rm.home.applications.by_id)[:1000], application_id[:256]
-    guess = "".join(f' (did you mean "{each}"?)' for each in get_close_matches(shown, known, 1))
+    guess = did_you_mean(shown, known)
     raise NotFound(f"there is no application {shown!r}{guess}\n`slotyard apps` lists them")

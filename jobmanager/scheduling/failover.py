@@ -127,10 +127,14 @@ class Failover:
         execution.failures += 1
         return execution.failures <= plan.retries
 
-    def _give_more_memory(self, execution: Execution, detail: Detail) -> bool:
+    def _ran_out_below_maximum(self, detail: Detail) -> bool:
         most = self._graph.plan.label.memory_max
-        if detail.reason != Reason.OUT_OF_MEMORY or not 0 < detail.memory_limit < most:
+        return detail.reason == Reason.OUT_OF_MEMORY and 0 < detail.memory_limit < most
+
+    def _give_more_memory(self, execution: Execution, detail: Detail) -> bool:
+        if not self._ran_out_below_maximum(detail):
             return False
+        most = self._graph.plan.label.memory_max
         more = self._source.more_memory(max(detail.memory_limit, execution.memory), most)
         execution.memory = max(more, execution.memory)
         return more > 0
@@ -138,10 +142,7 @@ class Failover:
     def _with_advice(self, end: End, next_memory: int) -> End:
         """A node advises raising the maximum, and cannot know when that is not what stopped the growth."""
         detail = end.detail
-        if (
-            detail.reason != Reason.OUT_OF_MEMORY
-            or not 0 < detail.memory_limit < self._graph.plan.label.memory_max
-        ):
+        if not self._ran_out_below_maximum(detail):
             return end
         advice = (
             "no more could be had in time"

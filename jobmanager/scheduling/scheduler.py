@@ -103,7 +103,8 @@ class DefaultScheduler:
             self._context.rm.resize(application, change)
         self._context.journal.write(JobChanged(self.summary()))
         for slot in list(self.pool.slots.values()):
-            if slot.allocation:
+            if change.names and slot.allocation:
+                # The next step does this too, but perhaps for a later commit than the job's record.
                 self.pool.record(slot)
             if time_limit:
                 self._context.journal.after_commit(partial(self.send_time_limit, slot))

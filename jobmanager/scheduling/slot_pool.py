@@ -76,10 +76,10 @@ class SlotPool:
         """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
         gateway = self._context.gateways[allocation.node.id]
         slot = self._add(Slot(slot_id, self._job, gateway, allocation, SlotState.PENDING))
-        if allocation.ask.key or not self.source.application:
-            self._pending += 1
-        else:
+        if self.source.is_large(allocation):
             self._large[slot] = None
+        else:
+            self._pending += 1
         self.record(slot)
 
         def journalled(now: Now) -> None:

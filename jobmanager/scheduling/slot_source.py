@@ -69,6 +69,9 @@ class SlotSource(Protocol):
     def declare_large(self, count: int) -> None:
         """Says how many slots it could use for tasks that have outgrown the usual memory."""
 
+    def is_large(self, allocation: Allocation) -> bool:
+        """Whether it was granted for those."""
+
     def attainable(self, memory: int) -> int:
         """Sets what those slots, or a gang's, are to have at least, and says how much of it they will."""
 
@@ -115,6 +118,9 @@ class OwnAsk:
     def declare_large(self, count: int) -> None:
         if count != self._large.count:
             self._rm.set_count(self._large, count)
+
+    def is_large(self, allocation: Allocation) -> bool:
+        return allocation.ask is not self._ask
 
     def attainable(self, memory: int) -> int:
         if memory != self._large.least_memory:
@@ -173,6 +179,9 @@ class BoundAllocation:
 
     def declare_large(self, count: int) -> None:
         pass
+
+    def is_large(self, allocation: Allocation) -> bool:
+        return False
 
     def attainable(self, memory: int) -> int:
         return 0
