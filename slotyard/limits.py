@@ -20,6 +20,14 @@ RESIZE_FACTOR: Final = 1_000_000
 GPUS: Final = 1024
 """On one node, and so for one task."""
 GANG: Final = 10_000
+VERTICES: Final = 1000
+EDGES: Final = 10_000
+PAIRED_TASKS: Final = 1_000_000
+"""In a step that follows another index by index."""
+AWAITED_JOBS: Final = 1000
+PARALLELISM: Final = 32_768
+SPLIT_BYTES: Final = 16 * MIB
+"""The list of a dataflow's input files, as the JobManager keeps it."""
 GROUPS: Final = 1024
 RESOURCE_MANAGERS: Final = 64
 YAML_BYTES: Final = 4 * MIB

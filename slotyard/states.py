@@ -43,6 +43,8 @@ class Reason(StrEnum):
     CANCELED = "canceled"
     LAUNCH_FAILED = "launch-failed"
     EXCEPTION = "exception"
+    DEPENDENCY_FAILED = "dependency-failed"
+    INPUT_LOST = "input-lost"
 
 
 ENDED: Final = frozenset({"FINISHED", "FAILED", "CANCELED"})

@@ -165,6 +165,12 @@ class JobSpec(google.protobuf.message.Message):
     QUEUE_FIELD_NUMBER: builtins.int
     PRIORITY_FIELD_NUMBER: builtins.int
     MULTIPLIER_FIELD_NUMBER: builtins.int
+    EDGES_FIELD_NUMBER: builtins.int
+    SCHEDULER_FIELD_NUMBER: builtins.int
+    STRATEGY_FIELD_NUMBER: builtins.int
+    AFTER_FIELD_NUMBER: builtins.int
+    AFTER_ANY_FIELD_NUMBER: builtins.int
+    DATAFLOW_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Shown in listings. By default, the name of the program."""
     key: builtins.str
@@ -179,9 +185,29 @@ class JobSpec(google.protobuf.message.Message):
     """Higher goes first."""
     multiplier: builtins.float
     """Grant this multiple, from 1, of the CPUs and memory asked for. 0: the queue's."""
+    scheduler: builtins.str
+    """"default" (also when empty), "legacy", "adaptive-batch" or "adaptive"."""
+    strategy: builtins.str
+    """"pipelined-region", "eager", "lazy-from-sources" or "vertexwise". Empty: the scheduler's own."""
     @property
     def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Vertex]:
-        """The job's work. A job has exactly one vertex."""
+        """The job's work. Where there are several vertices, each has a name of its own."""
+
+    @property
+    def edges(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___Edge]:
+        """They form no cycle."""
+
+    @property
+    def after(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Jobs that must finish first. If one fails or is cancelled, this job fails."""
+
+    @property
+    def after_any(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Jobs that must end first, however they end."""
+
+    @property
+    def dataflow(self) -> global___Dataflow:
+        """Set when the vertices are operators. Only the Python Flow sets this."""
 
     def __init__(
         self,
@@ -194,12 +220,238 @@ class JobSpec(google.protobuf.message.Message):
         queue: builtins.str = ...,
         priority: builtins.int = ...,
         multiplier: builtins.float = ...,
+        edges: collections.abc.Iterable[global___Edge] | None = ...,
+        scheduler: builtins.str = ...,
+        strategy: builtins.str = ...,
+        after: collections.abc.Iterable[builtins.int] | None = ...,
+        after_any: collections.abc.Iterable[builtins.int] | None = ...,
+        dataflow: global___Dataflow | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "max_fails", b"max_fails"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "key", b"key", "max_fails", b"max_fails", "multiplier", b"multiplier", "name", b"name", "priority", b"priority", "queue", b"queue", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "dataflow", b"dataflow", "max_fails", b"max_fails"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_max_fails", b"_max_fails", "after", b"after", "after_any", b"after_any", "dataflow", b"dataflow", "edges", b"edges", "key", b"key", "max_fails", b"max_fails", "multiplier", b"multiplier", "name", b"name", "priority", b"priority", "queue", b"queue", "scheduler", b"scheduler", "strategy", b"strategy", "vertices", b"vertices", "wait_for_nodes", b"wait_for_nodes"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_max_fails", b"_max_fails"]) -> typing.Literal["max_fails"] | None: ...
 
 global___JobSpec = JobSpec
+
+@typing.final
+class Edge(google.protobuf.message.Message):
+    """Joins two vertices. Between commands it carries no data: a consumer starts once its producers have finished."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    class _Pattern:
+        ValueType = typing.NewType("ValueType", builtins.int)
+        V: typing_extensions.TypeAlias = ValueType
+
+    class _PatternEnumTypeWrapper(google.protobuf.internal.enum_type_wrapper._EnumTypeWrapper[Edge._Pattern.ValueType], builtins.type):
+        DESCRIPTOR: google.protobuf.descriptor.EnumDescriptor
+        PATTERN_ALL_TO_ALL: Edge._Pattern.ValueType  # 0
+        """Every consumer follows every producer."""
+        PATTERN_POINTWISE: Edge._Pattern.ValueType  # 1
+        """Each consumer follows the producer with the same index. Both vertices have the same indexes."""
+        PATTERN_BROADCAST: Edge._Pattern.ValueType  # 2
+        """For operators: every consumer gets every record."""
+
+    class Pattern(_Pattern, metaclass=_PatternEnumTypeWrapper): ...
+    PATTERN_ALL_TO_ALL: Edge.Pattern.ValueType  # 0
+    """Every consumer follows every producer."""
+    PATTERN_POINTWISE: Edge.Pattern.ValueType  # 1
+    """Each consumer follows the producer with the same index. Both vertices have the same indexes."""
+    PATTERN_BROADCAST: Edge.Pattern.ValueType  # 2
+    """For operators: every consumer gets every record."""
+
+    PRODUCER_FIELD_NUMBER: builtins.int
+    CONSUMER_FIELD_NUMBER: builtins.int
+    PATTERN_FIELD_NUMBER: builtins.int
+    PIPELINED_FIELD_NUMBER: builtins.int
+    producer: builtins.int
+    """Positions in `vertices`."""
+    consumer: builtins.int
+    pattern: global___Edge.Pattern.ValueType
+    pipelined: builtins.bool
+    """For operators: records are read as they are written, and not from disk afterwards."""
+    def __init__(
+        self,
+        *,
+        producer: builtins.int = ...,
+        consumer: builtins.int = ...,
+        pattern: global___Edge.Pattern.ValueType = ...,
+        pipelined: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["consumer", b"consumer", "pattern", b"pattern", "pipelined", b"pipelined", "producer", b"producer"]) -> None: ...
+
+global___Edge = Edge
+
+@typing.final
+class Dataflow(google.protobuf.message.Message):
+    """What the vertices of a dataflow share."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOT_FIELD_NUMBER: builtins.int
+    CODE_FIELD_NUMBER: builtins.int
+    BLOBS_FIELD_NUMBER: builtins.int
+    RESTART_FIELD_NUMBER: builtins.int
+    MIN_PARALLELISM_FIELD_NUMBER: builtins.int
+    MAX_PARALLELISM_FIELD_NUMBER: builtins.int
+    BYTES_PER_TASK_FIELD_NUMBER: builtins.int
+    code: builtins.bytes
+    """Opaque: tells a runner how to load the operators."""
+    min_parallelism: builtins.int
+    """Bounds on a parallelism that the cluster chooses. 0: 1 and 128."""
+    max_parallelism: builtins.int
+    bytes_per_task: builtins.int
+    """For the adaptive batch scheduler. 0: 16 MiB."""
+    @property
+    def slot(self) -> global___Vertex:
+        """Describes every slot: its `calls`, resources, labels, ending, surroundings and throttle."""
+
+    @property
+    def blobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Uploads that a runner needs for that."""
+
+    @property
+    def restart(self) -> global___Restart:
+        """Unset: as many restarts as `slot.ending.retries`, with no delay."""
+
+    def __init__(
+        self,
+        *,
+        slot: global___Vertex | None = ...,
+        code: builtins.bytes = ...,
+        blobs: collections.abc.Iterable[builtins.str] | None = ...,
+        restart: global___Restart | None = ...,
+        min_parallelism: builtins.int = ...,
+        max_parallelism: builtins.int = ...,
+        bytes_per_task: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["restart", b"restart", "slot", b"slot"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "bytes_per_task", b"bytes_per_task", "code", b"code", "max_parallelism", b"max_parallelism", "min_parallelism", b"min_parallelism", "restart", b"restart", "slot", b"slot"]) -> None: ...
+
+global___Dataflow = Dataflow
+
+@typing.final
+class Operators(google.protobuf.message.Message):
+    """A chain of operators."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PARALLELISM_FIELD_NUMBER: builtins.int
+    parallelism: builtins.int
+    """0: the cluster chooses."""
+    def __init__(
+        self,
+        *,
+        parallelism: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["parallelism", b"parallelism"]) -> None: ...
+
+global___Operators = Operators
+
+@typing.final
+class Restart(google.protobuf.message.Message):
+    """When a dataflow goes on after a failure. Failures are counted for the whole job."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class FixedDelay(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        ATTEMPTS_FIELD_NUMBER: builtins.int
+        DELAY_FIELD_NUMBER: builtins.int
+        attempts: builtins.int
+        @property
+        def delay(self) -> google.protobuf.duration_pb2.Duration: ...
+        def __init__(
+            self,
+            *,
+            attempts: builtins.int = ...,
+            delay: google.protobuf.duration_pb2.Duration | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["delay", b"delay"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["attempts", b"attempts", "delay", b"delay"]) -> None: ...
+
+    @typing.final
+    class FailureRate(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        MAX_FAILURES_FIELD_NUMBER: builtins.int
+        INTERVAL_FIELD_NUMBER: builtins.int
+        DELAY_FIELD_NUMBER: builtins.int
+        max_failures: builtins.int
+        @property
+        def interval(self) -> google.protobuf.duration_pb2.Duration: ...
+        @property
+        def delay(self) -> google.protobuf.duration_pb2.Duration: ...
+        def __init__(
+            self,
+            *,
+            max_failures: builtins.int = ...,
+            interval: google.protobuf.duration_pb2.Duration | None = ...,
+            delay: google.protobuf.duration_pb2.Duration | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["delay", b"delay", "interval", b"interval"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["delay", b"delay", "interval", b"interval", "max_failures", b"max_failures"]) -> None: ...
+
+    @typing.final
+    class ExponentialDelay(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        INITIAL_FIELD_NUMBER: builtins.int
+        MAX_FIELD_NUMBER: builtins.int
+        MULTIPLIER_FIELD_NUMBER: builtins.int
+        JITTER_FIELD_NUMBER: builtins.int
+        RESET_FIELD_NUMBER: builtins.int
+        ATTEMPTS_FIELD_NUMBER: builtins.int
+        multiplier: builtins.float
+        jitter: builtins.float
+        """A fraction of the delay, from 0 to 1."""
+        attempts: builtins.int
+        """Unset: no limit."""
+        @property
+        def initial(self) -> google.protobuf.duration_pb2.Duration: ...
+        @property
+        def max(self) -> google.protobuf.duration_pb2.Duration: ...
+        @property
+        def reset(self) -> google.protobuf.duration_pb2.Duration:
+            """After this long without a failure, the delay is the initial one again."""
+
+        def __init__(
+            self,
+            *,
+            initial: google.protobuf.duration_pb2.Duration | None = ...,
+            max: google.protobuf.duration_pb2.Duration | None = ...,
+            multiplier: builtins.float = ...,
+            jitter: builtins.float = ...,
+            reset: google.protobuf.duration_pb2.Duration | None = ...,
+            attempts: builtins.int | None = ...,
+        ) -> None: ...
+        def HasField(self, field_name: typing.Literal["_attempts", b"_attempts", "attempts", b"attempts", "initial", b"initial", "max", b"max", "reset", b"reset"]) -> builtins.bool: ...
+        def ClearField(self, field_name: typing.Literal["_attempts", b"_attempts", "attempts", b"attempts", "initial", b"initial", "jitter", b"jitter", "max", b"max", "multiplier", b"multiplier", "reset", b"reset"]) -> None: ...
+        def WhichOneof(self, oneof_group: typing.Literal["_attempts", b"_attempts"]) -> typing.Literal["attempts"] | None: ...
+
+    FIXED_DELAY_FIELD_NUMBER: builtins.int
+    FAILURE_RATE_FIELD_NUMBER: builtins.int
+    EXPONENTIAL_DELAY_FIELD_NUMBER: builtins.int
+    @property
+    def fixed_delay(self) -> global___Restart.FixedDelay: ...
+    @property
+    def failure_rate(self) -> global___Restart.FailureRate: ...
+    @property
+    def exponential_delay(self) -> global___Restart.ExponentialDelay: ...
+    def __init__(
+        self,
+        *,
+        fixed_delay: global___Restart.FixedDelay | None = ...,
+        failure_rate: global___Restart.FailureRate | None = ...,
+        exponential_delay: global___Restart.ExponentialDelay | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["exponential_delay", b"exponential_delay", "failure_rate", b"failure_rate", "fixed_delay", b"fixed_delay", "strategy", b"strategy"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["exponential_delay", b"exponential_delay", "failure_rate", b"failure_rate", "fixed_delay", b"fixed_delay", "strategy", b"strategy"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["strategy", b"strategy"]) -> typing.Literal["fixed_delay", "failure_rate", "exponential_delay"] | None: ...
+
+global___Restart = Restart
 
 @typing.final
 class Vertex(google.protobuf.message.Message):
@@ -226,6 +478,7 @@ class Vertex(google.protobuf.message.Message):
     NAME_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     CALLS_FIELD_NUMBER: builtins.int
+    OPERATORS_FIELD_NUMBER: builtins.int
     ARRAY_FIELD_NUMBER: builtins.int
     THROTTLE_FIELD_NUMBER: builtins.int
     RESOURCES_FIELD_NUMBER: builtins.int
@@ -250,6 +503,10 @@ class Vertex(google.protobuf.message.Message):
     @property
     def calls(self) -> global___PythonCalls:
         """Python calls that arrive over the Calls service. Only the Python Executor sets this."""
+
+    @property
+    def operators(self) -> global___Operators:
+        """A part of a dataflow. Such a vertex sets nothing else but its name."""
 
     @property
     def array(self) -> global___Array:
@@ -277,6 +534,7 @@ class Vertex(google.protobuf.message.Message):
         name: builtins.str = ...,
         command: global___Command | None = ...,
         calls: global___PythonCalls | None = ...,
+        operators: global___Operators | None = ...,
         array: global___Array | None = ...,
         throttle: builtins.int = ...,
         resources: global___Resources | None = ...,
@@ -287,9 +545,9 @@ class Vertex(google.protobuf.message.Message):
         gpu_type: builtins.str = ...,
         memory_max: builtins.int = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "resources", b"resources", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "gpu_type", b"gpu_type", "memory_max", b"memory_max", "name", b"name", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["work", b"work"]) -> typing.Literal["command", "calls"] | None: ...
+    def HasField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "operators", b"operators", "resources", b"resources", "surroundings", b"surroundings", "work", b"work"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "calls", b"calls", "command", b"command", "ending", b"ending", "gang", b"gang", "gpu_type", b"gpu_type", "memory_max", b"memory_max", "name", b"name", "operators", b"operators", "require", b"require", "resources", b"resources", "surroundings", b"surroundings", "throttle", b"throttle", "work", b"work"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["work", b"work"]) -> typing.Literal["command", "calls", "operators"] | None: ...
 
 global___Vertex = Vertex
 
@@ -336,7 +594,7 @@ global___Command = Command
 
 @typing.final
 class PythonCalls(google.protobuf.message.Message):
-    """The interpreter that an Executor's calls run in."""
+    """The interpreter that an Executor's calls, or a dataflow's operators, run in."""
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
@@ -345,12 +603,15 @@ class PythonCalls(google.protobuf.message.Message):
     PATH_FIELD_NUMBER: builtins.int
     DIRECTORY_FIELD_NUMBER: builtins.int
     IDLE_TIMEOUT_FIELD_NUMBER: builtins.int
+    DATAFLOW_FIELD_NUMBER: builtins.int
     interpreter: builtins.str
     """The path of the submitter's interpreter."""
     version: builtins.str
     """Its version, as in "3.12"."""
     directory: builtins.str
     """The submitter's directory, used where the node has it and `Surroundings` names none."""
+    dataflow: builtins.bool
+    """Its tasks are a dataflow's."""
     @property
     def path(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """Its `sys.path`."""
@@ -367,9 +628,10 @@ class PythonCalls(google.protobuf.message.Message):
         path: collections.abc.Iterable[builtins.str] | None = ...,
         directory: builtins.str = ...,
         idle_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        dataflow: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["idle_timeout", b"idle_timeout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["directory", b"directory", "idle_timeout", b"idle_timeout", "interpreter", b"interpreter", "path", b"path", "version", b"version"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dataflow", b"dataflow", "directory", b"directory", "idle_timeout", b"idle_timeout", "interpreter", b"interpreter", "path", b"path", "version", b"version"]) -> None: ...
 
 global___PythonCalls = PythonCalls
 
@@ -735,6 +997,10 @@ class JobStatus(google.protobuf.message.Message):
     MEMORY_MAX_FIELD_NUMBER: builtins.int
     GPU_TYPE_FIELD_NUMBER: builtins.int
     MULTIPLIER_FIELD_NUMBER: builtins.int
+    KIND_FIELD_NUMBER: builtins.int
+    VERTICES_FIELD_NUMBER: builtins.int
+    WAITING_FOR_FIELD_NUMBER: builtins.int
+    RESTARTS_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -762,6 +1028,10 @@ class JobStatus(google.protobuf.message.Message):
     gpu_type: builtins.str
     multiplier: builtins.float
     """Its own or, while it runs, its queue's. 1 if there is none."""
+    kind: builtins.str
+    """"command", "steps" (several commands), "executor" or "dataflow"."""
+    restarts: builtins.int
+    """How often a dataflow has restarted some of its tasks."""
     @property
     def timestamps(self) -> google.protobuf.internal.containers.MessageMap[builtins.str, google.protobuf.timestamp_pb2.Timestamp]:
         """When the job entered each state, by the state's name, as in "RUNNING"."""
@@ -780,11 +1050,11 @@ class JobStatus(google.protobuf.message.Message):
 
     @property
     def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Empty for an Executor."""
+        """Empty unless the job is one command."""
 
     @property
     def resources(self) -> global___Resources:
-        """What each task asks for."""
+        """What each task asks for. With several commands, see `vertices` for this and their other settings."""
 
     @property
     def node_directories(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]:
@@ -792,6 +1062,14 @@ class JobStatus(google.protobuf.message.Message):
 
     @property
     def time_limit(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def vertices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[global___VertexStatus]:
+        """For steps and dataflows."""
+
+    @property
+    def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """The jobs that it still waits for."""
+
     def __init__(
         self,
         *,
@@ -821,11 +1099,79 @@ class JobStatus(google.protobuf.message.Message):
         memory_max: builtins.int = ...,
         gpu_type: builtins.str = ...,
         multiplier: builtins.float = ...,
+        kind: builtins.str = ...,
+        vertices: collections.abc.Iterable[global___VertexStatus] | None = ...,
+        waiting_for: collections.abc.Iterable[builtins.int] | None = ...,
+        restarts: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["resources", b"resources", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "multiplier", b"multiplier", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "kind", b"kind", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "multiplier", b"multiplier", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "restarts", b"restarts", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user", "vertices", b"vertices", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___JobStatus = JobStatus
+
+@typing.final
+class VertexStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class TasksEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    TASKS_FIELD_NUMBER: builtins.int
+    COMMAND_FIELD_NUMBER: builtins.int
+    RESOURCES_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    @property
+    def tasks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The number of its tasks in each state. Empty until its parallelism is decided."""
+
+    @property
+    def command(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """For a step."""
+
+    @property
+    def resources(self) -> global___Resources: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        tasks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
+        command: collections.abc.Iterable[builtins.str] | None = ...,
+        resources: global___Resources | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "name", b"name", "resources", b"resources", "tasks", b"tasks"]) -> None: ...
+
+global___VertexStatus = VertexStatus
+
+@typing.final
+class ListCollectedResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BLOBS_FIELD_NUMBER: builtins.int
+    @property
+    def blobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    def __init__(
+        self,
+        *,
+        blobs: collections.abc.Iterable[builtins.str] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs"]) -> None: ...
+
+global___ListCollectedResponse = ListCollectedResponse
 
 @typing.final
 class Allocation(google.protobuf.message.Message):
@@ -886,6 +1232,7 @@ class FailureGroup(google.protobuf.message.Message):
     INDEXES_FIELD_NUMBER: builtins.int
     NODE_FIELD_NUMBER: builtins.int
     STDERR_FIELD_NUMBER: builtins.int
+    VERTEX_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """As in Task.reason."""
     message: builtins.str
@@ -893,6 +1240,8 @@ class FailureGroup(google.protobuf.message.Message):
     node: builtins.str
     """The node of the first, and the end of its standard error."""
     stderr: builtins.str
+    vertex: builtins.str
+    """Empty in a job of one command or an Executor."""
     @property
     def indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The first few indexes."""
@@ -906,8 +1255,9 @@ class FailureGroup(google.protobuf.message.Message):
         indexes: collections.abc.Iterable[builtins.int] | None = ...,
         node: builtins.str = ...,
         stderr: builtins.str = ...,
+        vertex: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["count", b"count", "indexes", b"indexes", "message", b"message", "node", b"node", "reason", b"reason", "stderr", b"stderr"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["count", b"count", "indexes", b"indexes", "message", b"message", "node", b"node", "reason", b"reason", "stderr", b"stderr", "vertex", b"vertex"]) -> None: ...
 
 global___FailureGroup = FailureGroup
 
@@ -1019,8 +1369,8 @@ class Task(google.protobuf.message.Message):
     """As a shell gives it: 128 + N after signal N."""
     reason: builtins.str
     """Why it did not finish: "exit-code", "signal", "out-of-memory",
-    "time-limit", "node-lost", "preempted",
-    "canceled", "launch-failed" or "exception". The set may grow. While a task waits to run again,
+    "time-limit", "node-lost", "preempted", "canceled", "launch-failed", "exception",
+    "dependency-failed" or "input-lost". The set may grow. While a task waits to run again,
     this is why its last attempt ended.
     """
     message: builtins.str
@@ -1073,7 +1423,7 @@ class TaskSelector(google.protobuf.message.Message):
     VERTEX_FIELD_NUMBER: builtins.int
     INDEX_FIELD_NUMBER: builtins.int
     vertex: builtins.str
-    """May be empty."""
+    """May be empty if the job has one vertex."""
     index: builtins.int
     def __init__(
         self,
@@ -1116,7 +1466,7 @@ class RetryJobRequest(google.protobuf.message.Message):
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     id: builtins.int
     memory: builtins.int
-    """Bytes of memory for each task. Unset: as before."""
+    """Bytes of memory for each task or, among steps, each task of those that failed. Unset: as before."""
     @property
     def time_limit(self) -> google.protobuf.duration_pb2.Duration:
         """Unset: as before."""
@@ -1174,11 +1524,14 @@ class ResizeJobRequest(google.protobuf.message.Message):
     PARALLELISM_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     WAIT_FIELD_NUMBER: builtins.int
+    VERTEX_FIELD_NUMBER: builtins.int
     id: builtins.int
     parallelism: builtins.int
     """The most slots that an array or Executor may use. Surplus slots go back as their tasks end."""
     wait: builtins.bool
     """Return only once every allocation has its new size or has refused it, and no slot is surplus."""
+    vertex: builtins.str
+    """The step to resize. Empty: every step."""
     @property
     def size(self) -> global___Size: ...
     @property
@@ -1193,9 +1546,10 @@ class ResizeJobRequest(google.protobuf.message.Message):
         parallelism: builtins.int | None = ...,
         time_limit: google.protobuf.duration_pb2.Duration | None = ...,
         wait: builtins.bool = ...,
+        vertex: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_parallelism", b"_parallelism", "parallelism", b"parallelism", "size", b"size", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_parallelism", b"_parallelism", "id", b"id", "parallelism", b"parallelism", "size", b"size", "time_limit", b"time_limit", "wait", b"wait"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_parallelism", b"_parallelism", "id", b"id", "parallelism", b"parallelism", "size", b"size", "time_limit", b"time_limit", "vertex", b"vertex", "wait", b"wait"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_parallelism", b"_parallelism"]) -> typing.Literal["parallelism"] | None: ...
 
 global___ResizeJobRequest = ResizeJobRequest
@@ -1226,7 +1580,7 @@ class Explanation(google.protobuf.message.Message):
     MESSAGE_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """"not-waiting", "no-nodes", "no-room", "no-matching-node", "queue-max", "user-limit",
-    "max-applications", "reserved" or "throttled". The set may grow.
+    "max-applications", "reserved", "throttled" or "dependency". The set may grow.
     """
     message: builtins.str
     """The cause, with its numbers."""
@@ -1341,13 +1695,16 @@ class LogChunk(google.protobuf.message.Message):
     STREAM_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
     LAST_FIELD_NUMBER: builtins.int
+    VERTEX_FIELD_NUMBER: builtins.int
     index: builtins.int
-    """The task's index or, for an Executor, the id of the slot whose runner wrote it."""
+    """The task's index or, for an Executor or a dataflow, the id of the slot whose runner wrote it."""
     attempt: builtins.int
     stream: global___LogChunk.Stream.ValueType
     data: builtins.bytes
     last: builtins.bool
     """True when this attempt's log has no more."""
+    vertex: builtins.str
+    """The task's step, in a job of several."""
     def __init__(
         self,
         *,
@@ -1356,8 +1713,9 @@ class LogChunk(google.protobuf.message.Message):
         stream: global___LogChunk.Stream.ValueType = ...,
         data: builtins.bytes = ...,
         last: builtins.bool = ...,
+        vertex: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "data", b"data", "index", b"index", "last", b"last", "stream", b"stream"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["attempt", b"attempt", "data", b"data", "index", b"index", "last", b"last", "stream", b"stream", "vertex", b"vertex"]) -> None: ...
 
 global___LogChunk = LogChunk
 

@@ -90,6 +90,11 @@ class JobsStub(object):
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.ReadLogsRequest.SerializeToString,
                 response_deserializer=slotyard_dot_v1_dot_jobs__pb2.ReadLogsResponse.FromString,
                 _registered_method=True)
+        self.ListCollected = channel.unary_unary(
+                '/slotyard.v1.Jobs/ListCollected',
+                request_serializer=slotyard_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
+                response_deserializer=slotyard_dot_v1_dot_jobs__pb2.ListCollectedResponse.FromString,
+                _registered_method=True)
         self.ListNodes = channel.unary_unary(
                 '/slotyard.v1.Jobs/ListNodes',
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.ListNodesRequest.SerializeToString,
@@ -151,7 +156,7 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RetryJob(self, request, context):
-        """Submits the failed and cancelled tasks of an ended job as a new job.
+        """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -175,6 +180,13 @@ class JobsServicer(object):
     def ReadLogs(self, request, context):
         """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
         is not answering, the stream ends with FAILED_PRECONDITION after the rest.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListCollected(self, request, context):
+        """Names the blobs that hold what a finished dataflow collected. Only the Python Flow reads them.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -244,6 +256,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.ReadLogs,
                     request_deserializer=slotyard_dot_v1_dot_jobs__pb2.ReadLogsRequest.FromString,
                     response_serializer=slotyard_dot_v1_dot_jobs__pb2.ReadLogsResponse.SerializeToString,
+            ),
+            'ListCollected': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListCollected,
+                    request_deserializer=slotyard_dot_v1_dot_jobs__pb2.GetJobRequest.FromString,
+                    response_serializer=slotyard_dot_v1_dot_jobs__pb2.ListCollectedResponse.SerializeToString,
             ),
             'ListNodes': grpc.unary_unary_rpc_method_handler(
                     servicer.ListNodes,
@@ -549,6 +566,33 @@ class Jobs(object):
             '/slotyard.v1.Jobs/ReadLogs',
             slotyard_dot_v1_dot_jobs__pb2.ReadLogsRequest.SerializeToString,
             slotyard_dot_v1_dot_jobs__pb2.ReadLogsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListCollected(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotyard.v1.Jobs/ListCollected',
+            slotyard_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
+            slotyard_dot_v1_dot_jobs__pb2.ListCollectedResponse.FromString,
             options,
             channel_credentials,
             insecure,

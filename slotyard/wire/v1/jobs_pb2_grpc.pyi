@@ -81,7 +81,7 @@ class JobsStub:
         slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         slotyard.wire.v1.jobs_pb2.SubmitJobResponse,
     ]
-    """Submits the failed and cancelled tasks of an ended job as a new job."""
+    """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
 
     ResizeJob: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
@@ -104,6 +104,12 @@ class JobsStub:
     """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
     is not answering, the stream ends with FAILED_PRECONDITION after the rest.
     """
+
+    ListCollected: grpc.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.GetJobRequest,
+        slotyard.wire.v1.jobs_pb2.ListCollectedResponse,
+    ]
+    """Names the blobs that hold what a finished dataflow collected. Only the Python Flow reads them."""
 
     ListNodes: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ListNodesRequest,
@@ -160,7 +166,7 @@ class JobsAsyncStub:
         slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         slotyard.wire.v1.jobs_pb2.SubmitJobResponse,
     ]
-    """Submits the failed and cancelled tasks of an ended job as a new job."""
+    """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
 
     ResizeJob: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
@@ -183,6 +189,12 @@ class JobsAsyncStub:
     """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
     is not answering, the stream ends with FAILED_PRECONDITION after the rest.
     """
+
+    ListCollected: grpc.aio.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.GetJobRequest,
+        slotyard.wire.v1.jobs_pb2.ListCollectedResponse,
+    ]
+    """Names the blobs that hold what a finished dataflow collected. Only the Python Flow reads them."""
 
     ListNodes: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ListNodesRequest,
@@ -255,7 +267,7 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.jobs_pb2.SubmitJobResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.SubmitJobResponse]]:
-        """Submits the failed and cancelled tasks of an ended job as a new job."""
+        """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
 
     @abc.abstractmethod
     def ResizeJob(
@@ -284,6 +296,14 @@ class JobsServicer(metaclass=abc.ABCMeta):
         """Streams what tasks wrote to standard output and standard error. If some of it is on a node that
         is not answering, the stream ends with FAILED_PRECONDITION after the rest.
         """
+
+    @abc.abstractmethod
+    def ListCollected(
+        self,
+        request: slotyard.wire.v1.jobs_pb2.GetJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotyard.wire.v1.jobs_pb2.ListCollectedResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.ListCollectedResponse]]:
+        """Names the blobs that hold what a finished dataflow collected. Only the Python Flow reads them."""
 
     @abc.abstractmethod
     def ListNodes(

@@ -4,7 +4,8 @@ isort:skip_file
 What TaskManagers and the JobManager say to each other. Internal: `protocol` guards changes.
 
 An attempt id holds the epoch of the JobManager that issued it, and the attempt's number. Times
-are seconds on the TaskManager's monotonic clock.
+are seconds on the TaskManager's monotonic clock. Subtasks are numbered through their whole job. A
+dataflow's subtasks that share a slot travel as one task, under the number and attempt of the first.
 """
 
 import builtins
@@ -94,6 +95,7 @@ class Location(google.protobuf.message.Message):
     HOST_FIELD_NUMBER: builtins.int
     ADDRESS_FIELD_NUMBER: builtins.int
     DATA_PORT_FIELD_NUMBER: builtins.int
+    CERTIFICATE_FIELD_NUMBER: builtins.int
     resource_id: builtins.str
     """Names the TaskManager, and outlasts its restarts."""
     fqdn: builtins.str
@@ -101,6 +103,8 @@ class Location(google.protobuf.message.Message):
     address: builtins.str
     """The address that other TaskManagers would dial."""
     data_port: builtins.int
+    certificate: builtins.str
+    """What the data port presents, as PEM. Empty: it listens on loopback, without TLS."""
     def __init__(
         self,
         *,
@@ -109,8 +113,9 @@ class Location(google.protobuf.message.Message):
         host: builtins.str = ...,
         address: builtins.str = ...,
         data_port: builtins.int = ...,
+        certificate: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["address", b"address", "data_port", b"data_port", "fqdn", b"fqdn", "host", b"host", "resource_id", b"resource_id"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["address", b"address", "certificate", b"certificate", "data_port", b"data_port", "fqdn", b"fqdn", "host", b"host", "resource_id", b"resource_id"]) -> None: ...
 
 global___Location = Location
 
@@ -197,18 +202,24 @@ class Hello(google.protobuf.message.Message):
 
     INSTANCE_ID_FIELD_NUMBER: builtins.int
     STORED_JOBS_FIELD_NUMBER: builtins.int
+    PARTITION_JOBS_FIELD_NUMBER: builtins.int
     instance_id: builtins.str
     @property
     def stored_jobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The jobs that the node has files of."""
+
+    @property
+    def partition_jobs(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Those that it has partitions of."""
 
     def __init__(
         self,
         *,
         instance_id: builtins.str = ...,
         stored_jobs: collections.abc.Iterable[builtins.int] | None = ...,
+        partition_jobs: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["instance_id", b"instance_id", "stored_jobs", b"stored_jobs"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["instance_id", b"instance_id", "partition_jobs", b"partition_jobs", "stored_jobs", b"stored_jobs"]) -> None: ...
 
 global___Hello = Hello
 
@@ -551,6 +562,8 @@ class Instruction(google.protobuf.message.Message):
     LEASE_PORT_FIELD_NUMBER: builtins.int
     RESIZE_SLOT_FIELD_NUMBER: builtins.int
     SET_TIME_LIMIT_FIELD_NUMBER: builtins.int
+    PEER_FIELD_NUMBER: builtins.int
+    RELEASE_PARTITIONS_FIELD_NUMBER: builtins.int
     free_slot: builtins.int
     """Ends the slot's processes, and is answered with `freed`."""
     forget_job: builtins.int
@@ -567,6 +580,14 @@ class Instruction(google.protobuf.message.Message):
     def resize_slot(self) -> global___ResizeSlot: ...
     @property
     def set_time_limit(self) -> global___SetTimeLimit: ...
+    @property
+    def peer(self) -> global___Location:
+        """Where another node's data port is. It comes before the first task that reads from there, and
+        replaces what was said of that resource id.
+        """
+
+    @property
+    def release_partitions(self) -> global___ReleasePartitions: ...
     def __init__(
         self,
         *,
@@ -578,12 +599,49 @@ class Instruction(google.protobuf.message.Message):
         lease_port: builtins.int = ...,
         resize_slot: global___ResizeSlot | None = ...,
         set_time_limit: global___SetTimeLimit | None = ...,
+        peer: global___Location | None = ...,
+        release_partitions: global___ReleasePartitions | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port", "resize_slot", "set_time_limit"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port", "resize_slot", "set_time_limit", "peer", "release_partitions"] | None: ...
 
 global___Instruction = Instruction
+
+@typing.final
+class ReleasePartitions(google.protobuf.message.Message):
+    """Deletes blocking partitions."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_FIELD_NUMBER: builtins.int
+    ALL_FIELD_NUMBER: builtins.int
+    EDGES_FIELD_NUMBER: builtins.int
+    INDEXES_FIELD_NUMBER: builtins.int
+    ATTEMPTS_FIELD_NUMBER: builtins.int
+    job: builtins.int
+    all: builtins.bool
+    """All of the job's, whole or not."""
+    @property
+    def edges(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Columns, with a row for each partition."""
+
+    @property
+    def indexes(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    @property
+    def attempts(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        job: builtins.int = ...,
+        all: builtins.bool = ...,
+        edges: collections.abc.Iterable[builtins.int] | None = ...,
+        indexes: collections.abc.Iterable[builtins.int] | None = ...,
+        attempts: collections.abc.Iterable[builtins.int] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["all", b"all", "attempts", b"attempts", "edges", b"edges", "indexes", b"indexes", "job", b"job"]) -> None: ...
+
+global___ReleasePartitions = ReleasePartitions
 
 @typing.final
 class ResizeSlot(google.protobuf.message.Message):
@@ -808,24 +866,21 @@ class LogCursor(google.protobuf.message.Message):
 
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-    VERTEX_FIELD_NUMBER: builtins.int
     SUBTASK_FIELD_NUMBER: builtins.int
     ATTEMPT_FIELD_NUMBER: builtins.int
     POSITION_FIELD_NUMBER: builtins.int
-    vertex: builtins.int
     subtask: builtins.int
     attempt: builtins.int
     position: builtins.int
     def __init__(
         self,
         *,
-        vertex: builtins.int = ...,
         subtask: builtins.int = ...,
         attempt: builtins.int = ...,
         position: builtins.int | None = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_position", b"_position", "position", b"position"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_position", b"_position", "attempt", b"attempt", "position", b"position", "subtask", b"subtask", "vertex", b"vertex"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_position", b"_position", "attempt", b"attempt", "position", b"position", "subtask", b"subtask"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_position", b"_position"]) -> typing.Literal["position"] | None: ...
 
 global___LogCursor = LogCursor

@@ -4,7 +4,8 @@ isort:skip_file
 What TaskManagers and the JobManager say to each other. Internal: `protocol` guards changes.
 
 An attempt id holds the epoch of the JobManager that issued it, and the attempt's number. Times
-are seconds on the TaskManager's monotonic clock.
+are seconds on the TaskManager's monotonic clock. Subtasks are numbered through their whole job. A
+dataflow's subtasks that share a slot travel as one task, under the number and attempt of the first.
 """
 
 import abc

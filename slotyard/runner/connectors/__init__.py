@@ -1,0 +1,1 @@
+"""A dataflow's sources and sinks, as they run in slots."""
