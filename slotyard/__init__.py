@@ -22,6 +22,7 @@ if TYPE_CHECKING:
         SlotyardError,
         WaitTimeout,
     )
+    from slotyard.job_file import JobFile
     from slotyard.local_cluster import LocalCluster
     from slotyard.status import ApplicationStatus, JobStatus, NodeStatus, QueueStatus, TaskStatus
 
@@ -39,6 +40,7 @@ __all__ = [
     "InvalidRequest",
     "Job",
     "JobFailed",
+    "JobFile",
     "JobStatus",
     "LocalCluster",
     "NodeStatus",
@@ -60,6 +62,7 @@ _MODULES = {
     "Command": "command",
     "Executor": "calls.executor",
     "Job": "client",
+    "JobFile": "job_file",
     "JobStatus": "status",
     "LocalCluster": "local_cluster",
     "NodeStatus": "status",

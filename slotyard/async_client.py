@@ -6,7 +6,7 @@ Short calls run in a thread. A wait takes none, so that thousands can be open at
 import asyncio
 import time
 from contextlib import suppress
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import grpc
 
@@ -37,6 +37,10 @@ from slotyard.status import (
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
 
+if TYPE_CHECKING:
+    from slotyard.flow.flow import Flow
+    from slotyard.job_file import JobFile
+
 
 class AsyncClient:
     """`Client`, with each method a coroutine."""
@@ -56,8 +60,8 @@ class AsyncClient:
     async def close(self) -> None:
         await asyncio.to_thread(self._client.close)
 
-    async def submit(self, command: Command) -> "AsyncJob":
-        return AsyncJob(self._session, await asyncio.to_thread(self._client.submit, command))
+    async def submit(self, work: "Command | JobFile | Flow") -> "AsyncJob":
+        return AsyncJob(self._session, await asyncio.to_thread(self._client.submit, work))
 
     async def job(self, id: int) -> "AsyncJob":
         return AsyncJob(self._session, await asyncio.to_thread(self._client.job, id))

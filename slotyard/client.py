@@ -3,7 +3,7 @@
 import codecs
 import time
 from collections.abc import Iterator
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import grpc
 
@@ -31,6 +31,10 @@ from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import queues_pb2
 from slotyard.wire.values import duration
 
+if TYPE_CHECKING:
+    from slotyard.flow.flow import Flow
+    from slotyard.job_file import JobFile
+
 
 class Client:
     """A connection to a cluster. It is safe to share between threads.
@@ -56,13 +60,19 @@ class Client:
         """Closes the connection. Commands run on, and the calls of Executors that use it fail."""
         self._session.close()
 
-    def submit(self, command: Command) -> "Job":
+    def submit(self, work: "Command | JobFile | Flow") -> "Job":
         """Returns once the job is in the cluster's journal."""
-        if not isinstance(command, Command):
-            raise TypeError(
-                f"submit takes a Command, not {type(command).__name__}; for functions, use an Executor"
-            )
-        return Job(self._session, self._session.submit(*spec_to_submit(command)).id)
+        if isinstance(work, Command):
+            return Job(self._session, self._session.submit(*spec_to_submit(work)).id)
+        # Imported here, since a command needs neither a YAML parser nor a pickler.
+        from slotyard import job_file
+
+        if isinstance(work, job_file.JobFile):
+            return Job(self._session, self._session.submit(*job_file.spec_to_submit(work)).id)
+        raise TypeError(
+            f"submit takes a Command, a JobFile or a Flow, not {type(work).__name__}; for functions, use an "
+            "Executor"
+        )
 
     def job(self, id: int) -> "Job":
         """The handle of a job that was submitted earlier. Raises NotFound if there is none."""

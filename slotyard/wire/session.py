@@ -203,9 +203,16 @@ class Session:
             finally:
                 responses.cancel()
 
-    def submit(self, spec: jobs_pb2.JobSpec, upload: Path | None) -> jobs_pb2.SubmitJobResponse:
-        if upload:
-            spec.vertices[0].surroundings.upload = self._upload(upload)
+    def submit(
+        self, spec: jobs_pb2.JobSpec, upload: Path | list[Path | None] | None
+    ) -> jobs_pb2.SubmitJobResponse:
+        """`upload` is the directory to ship, if any. A list has one for each vertex."""
+        directories = upload if isinstance(upload, list) else [upload]
+        names = {directory: self._upload(directory) for directory in set(directories) if directory}
+        vertices = [spec.dataflow.slot] if spec.HasField("dataflow") else spec.vertices
+        for vertex, directory in zip(vertices, directories, strict=False):
+            if directory:
+                vertex.surroundings.upload = names[directory]
         request = jobs_pb2.SubmitJobRequest(spec=spec, user=own_user(), groups=own_groups())
         return self.call(self.jobs.SubmitJob, request, repeatable=bool(spec.key))
 
