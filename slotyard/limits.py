@@ -26,6 +26,8 @@ PAIRED_TASKS: Final = 1_000_000
 """In a step that follows another index by index."""
 AWAITED_JOBS: Final = 1000
 PARALLELISM: Final = 32_768
+DATAFLOW_TASKS: Final = 1_000_000
+DATAFLOW_BLOBS: Final = 10_000
 SPLIT_BYTES: Final = 16 * MIB
 """The list of a dataflow's input files, as the JobManager keeps it."""
 GROUPS: Final = 1024

@@ -9,8 +9,11 @@ from slotyard.blobs import check_blob_name
 from slotyard.errors import InvalidRequest
 from slotyard.indexes import Indexes
 from slotyard.resources import GPU_NAMES
+from slotyard.scheduler_names import Strategy
 from slotyard.signals import parse_signal
 from slotyard.sizes import format_size, parse_gpus
+from slotyard.wire.dataflow_checks import check_dataflow
+from slotyard.wire.graph_checks import Step, check_dependencies, check_edges, check_scheduling
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import seconds_of, unescape
 
@@ -31,9 +34,80 @@ def check_spec(spec: pb.JobSpec) -> None:
         raise InvalidRequest("max_fails must be 0 or more")
     if spec.multiplier:
         check_multiplier(spec.multiplier)
-    if len(spec.vertices) != 1:
-        raise InvalidRequest(f"a job has exactly one vertex, and this one has {len(spec.vertices)}")
-    vertex = spec.vertices[0]
+    _check_awaited(spec)
+    _check_vertex_names(spec)
+    check_edges(spec)
+    if spec.HasField("dataflow"):
+        check_dataflow(spec)
+        _check_vertex(spec, spec.dataflow.slot)
+    elif any(vertex.HasField("calls") for vertex in spec.vertices):
+        _check_executor(spec)
+    else:
+        _check_steps(spec)
+    check_scheduling(spec)
+
+
+def _check_awaited(spec: pb.JobSpec) -> None:
+    if (count := len(spec.after) + len(spec.after_any)) > limits.AWAITED_JOBS:
+        raise InvalidRequest(f"the job waits for {count:,} jobs, and the limit is {limits.AWAITED_JOBS:,}")
+    for option, ids in (("after", spec.after), ("after-any", spec.after_any)):
+        if (least := min(ids, default=1)) < 1:
+            raise InvalidRequest(f"{option}: {least} is not a job's id, which is 1 or more")
+
+
+def _check_vertex_names(spec: pb.JobSpec) -> None:
+    if not 1 <= len(spec.vertices) <= limits.VERTICES:
+        raise InvalidRequest(
+            f"a job has from 1 vertex to the limit of {limits.VERTICES:,}, not {len(spec.vertices):,}"
+        )
+    seen = set()
+    for number, vertex in enumerate(spec.vertices):
+        check_name("the vertex's name", vertex.name)
+        if not vertex.name and len(spec.vertices) > 1:
+            raise InvalidRequest(f"vertex {number} has no name, which each of several vertices needs")
+        if ":" in vertex.name:
+            raise InvalidRequest(f"the name {vertex.name!r} holds a colon, which ends a name in VERTEX:INDEX")
+        if vertex.name in seen:
+            raise InvalidRequest(f"two vertices are named {vertex.name}; give each a name of its own")
+        seen.add(vertex.name)
+
+
+def _check_executor(spec: pb.JobSpec) -> None:
+    if len(spec.vertices) > 1:
+        raise InvalidRequest("an Executor's vertex must be the only one of its job")
+    if spec.vertices[0].calls.dataflow:
+        raise InvalidRequest("only the slot of a dataflow may set `calls.dataflow`")
+    if spec.after or spec.after_any:
+        raise InvalidRequest("an Executor cannot start after other jobs; call their wait() before making it")
+    if spec.scheduler or spec.strategy:
+        raise InvalidRequest("an Executor's calls start as they come, so it has no scheduler or strategy")
+    _check_vertex(spec, spec.vertices[0])
+
+
+def _check_steps(spec: pb.JobSpec) -> None:
+    steps, total = [], 0
+    for vertex in spec.vertices:
+        try:
+            _check_vertex(spec, vertex)
+        except InvalidRequest as error:
+            if len(spec.vertices) == 1:
+                raise
+            raise InvalidRequest(f"step {vertex.name}: {error}") from None
+        steps.append(Step(vertex.name, vertex, indexes_of(vertex)))
+        total += len(steps[-1].indexes)
+        if total > limits.TASKS_PER_JOB:
+            raise InvalidRequest(
+                f"with step {vertex.name} the job has {total:,} tasks, and the limit on tasks in one job is "
+                f"{limits.TASKS_PER_JOB:,}"
+            )
+        if spec.strategy == Strategy.EAGER and 0 < vertex.throttle < len(steps[-1].indexes):
+            raise InvalidRequest(
+                "the strategy eager starts every task at once, which a throttle forbids; remove one of them"
+            )
+    check_dependencies(spec.edges, steps)
+
+
+def _check_vertex(spec: pb.JobSpec, vertex: pb.Vertex) -> None:
     if (size := vertex.ByteSize() - vertex.array.ByteSize()) > limits.DESCRIPTOR_BYTES:
         raise InvalidRequest(
             f"the command and its environment take {size:,} bytes, and their limit is "
@@ -154,6 +228,8 @@ def _check_gang(spec: pb.JobSpec, vertex: pb.Vertex) -> None:
         raise InvalidRequest(
             f"a gang has from 1 task to the limit of {limits.GANG:,}, not {vertex.gang.size:,}"
         )
+    if vertex.calls.dataflow:
+        raise InvalidRequest("a dataflow cannot be a gang; with pipelined edges its tasks start together")
     if vertex.HasField("calls"):
         raise InvalidRequest("an Executor's calls start one by one, so it cannot be a gang; use a Command")
     if vertex.HasField("array"):
@@ -169,11 +245,19 @@ def _check_gang(spec: pb.JobSpec, vertex: pb.Vertex) -> None:
 
 
 def _check_work(vertex: pb.Vertex) -> None:
+    if vertex.HasField("operators"):
+        raise InvalidRequest("operators belong to a dataflow, and the job's `dataflow` is not set")
     if vertex.HasField("calls"):
         if vertex.HasField("array"):
-            raise InvalidRequest("an Executor has no array: each call is a task")
+            raise InvalidRequest(
+                "a dataflow's slot has no array: each vertex has its parallelism"
+                if vertex.calls.dataflow
+                else "an Executor has no array: each call is a task"
+            )
         for text in (vertex.calls.interpreter, vertex.calls.directory, *vertex.calls.path):
             unescape(text)
+        if not 0 <= seconds_of(vertex.calls.idle_timeout) <= limits.DURATION_SECONDS:
+            raise InvalidRequest("idle_timeout must be between zero and ten years")
         return
     if not vertex.command.argv or not vertex.command.argv[0]:
         raise InvalidRequest("the command is empty")
