@@ -4,8 +4,8 @@ Subtasks are numbered through the whole job, a run of numbers for each vertex. A
 pairs: its groups follow from the two parallelisms.
 """
 
-from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import accumulate
@@ -72,6 +72,17 @@ class Topology:
     def rank_of(self, subtask: int) -> tuple[int, int]:
         """Sorts subtasks with producers first."""
         return self.ranks[self.vertex_of(subtask)], subtask
+
+    def in_order(self, subtasks: Iterable[int]) -> list[int]:
+        """Sorts as `rank_of` does, at the cost of one key for each vertex rather than for each subtask."""
+        rising, at = sorted(subtasks), 0
+        runs = []
+        while at < len(rising):
+            vertex = self.vertex_of(rising[at])
+            stop = bisect_left(rising, self.subtasks(vertex).stop, at + 1)
+            runs.append((self.ranks[vertex], rising[at:stop]))
+            at = stop
+        return [subtask for _, run in sorted(runs) for subtask in run]
 
     def read_by(self, consumer: int) -> list[Group]:
         """Its group on each input."""
