@@ -30,6 +30,8 @@ DATAFLOW_TASKS: Final = 1_000_000
 DATAFLOW_BLOBS: Final = 10_000
 SPLIT_BYTES: Final = 16 * MIB
 """The list of a dataflow's input files, as the JobManager keeps it."""
+LINE_LENGTH: Final = 256 * MIB
+"""Characters in one line of an input file, or in one CSV field."""
 GROUPS: Final = 1024
 RESOURCE_MANAGERS: Final = 64
 YAML_BYTES: Final = 4 * MIB

@@ -1,0 +1,254 @@
+"""Writes part files out of sight, and publishes or withdraws them in steps that can be repeated.
+
+A sink's claim on its directory is a hidden folder there, in which every attempt writes. Whoever renames that
+folder ends the claim, since no stale attempt can then move a file into it or out of it.
+"""
+
+import os
+import shutil
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO, ClassVar, Final, Literal, cast
+
+import msgspec
+
+from slotyard.errors import InvalidRequest
+from slotyard.runner.connectors.listing import PathName, checked_path, printable, this_node
+from slotyard.runner.program import OperatorFailed, Setting
+
+Compression = Literal["gzip"] | None
+
+PART: Final = "part-"
+STAGING: Final = ".staging-"
+COMMITTED: Final = ".committed-"
+ABORTED: Final = ".aborted-"
+REPLACED: Final = "replaced"
+"""Holds the parts that an overwrite has put aside, until its commit is complete."""
+
+
+class Staged(msgspec.Struct, array_like=True, gc=False):
+    name: str
+    records: int
+    columns: Sequence[str]
+
+
+class Encoder(ABC):
+    """Writes one part in its format."""
+
+    def __init__(self, stream: BinaryIO) -> None:
+        self._stream = stream
+
+    @abstractmethod
+    def write(self, records: list[object]) -> None: ...
+
+    def finish(self) -> Sequence[str]:
+        """Writes what it has held back. Returns the columns, on which all parts must agree."""
+        return ()
+
+
+class FileSink(ABC):
+    suffix: ClassVar[str]
+
+    def __init__(
+        self, directory: PathName, *, overwrite: bool = False, compression: Compression = None
+    ) -> None:
+        if compression not in (None, "gzip"):
+            raise InvalidRequest(f'compression={compression!r} is unknown: pass "gzip" or None')
+        if not isinstance(overwrite, bool):
+            raise InvalidRequest(f"overwrite={overwrite!r} must be True or False")
+        name = checked_path(directory)
+        self.label = printable(name)
+        self._directory = Path(name).absolute()
+        self._overwrite = overwrite
+        self._gzipped = compression == "gzip"
+        self._identity = os.urandom(3).hex()
+
+    @abstractmethod
+    def _encoder(self, stream: BinaryIO) -> Encoder: ...
+
+    def prepare(self, setting: Setting) -> None:
+        tag = self._tag(setting)
+        with _reporting(self.label):
+            if self._directory.exists() and not self._directory.is_dir():
+                raise OperatorFailed(
+                    f"{self.label} is a file\nname a directory, to be filled with part-* files"
+                )
+            # Of two sinks that claim and then look, at least one sees the other.
+            (self._directory / (STAGING + tag) / REPLACED).mkdir(parents=True, exist_ok=True)
+            try:
+                for name in os.listdir(self._directory):
+                    if name.startswith(STAGING) and name != STAGING + tag:
+                        self._displace(name.removeprefix(STAGING), tag)
+                self._earlier_parts(tag)
+            except OperatorFailed:
+                shutil.rmtree(self._directory / (STAGING + tag), ignore_errors=True)
+                raise
+            _sync(self._directory)
+            _sync(self._directory.parent)
+
+    def open(self, index: int, setting: Setting) -> "PartWriter":
+        name = f"{index}-{setting.attempt}-{os.urandom(4).hex()}"
+        with _reporting(self.label):
+            try:
+                file = (self._directory / (STAGING + self._tag(setting)) / name).open("xb")
+            except (FileNotFoundError, NotADirectoryError):
+                raise self._out_of_reach() from None
+            stream: BinaryIO = file
+            if self._gzipped:
+                import gzip
+
+                stream = cast(BinaryIO, gzip.GzipFile("", "wb", compresslevel=6, fileobj=file, mtime=0))
+            return PartWriter(self.label, file, stream, self._encoder(stream))
+
+    def commit(self, committables: Sequence[bytes], setting: Setting) -> None:
+        tag = self._tag(setting)
+        staging = self._directory / (STAGING + tag)
+        suffix = self.suffix + (".gz" if self._gzipped else "")
+        moves = [
+            (staging / staged.name, self._directory / f"{PART}{number:05}-{tag}{suffix}")
+            for number, staged in enumerate(self._chosen(committables))
+        ]
+        with _reporting(self.label):
+            if not all(source.exists() or target.exists() for source, target in moves):
+                raise self._out_of_reach()
+            if staging.exists():
+                for name in self._earlier_parts(tag):
+                    (self._directory / name).rename(staging / REPLACED / name)
+                for source, target in moves:
+                    if not target.exists():
+                        source.rename(target)
+                _sync(self._directory)
+                staging.rename(self._directory / (COMMITTED + tag))
+            _sync(self._directory)
+            shutil.rmtree(self._directory / (COMMITTED + tag), ignore_errors=True)
+
+    def abort(self, setting: Setting) -> None:
+        with _reporting(self.label):
+            if self._directory.is_dir():
+                self._end_claim(self._tag(setting))
+                self._withdraw(self._tag(setting))
+
+    def _tag(self, setting: Setting) -> str:
+        """Names the job, and then this sink."""
+        return f"{zlib.crc32(setting.run.encode()):08x}{self._identity}"
+
+    def _displace(self, other: str, tag: str) -> None:
+        if other.startswith(tag.removesuffix(self._identity)):
+            raise OperatorFailed(f"two sinks of this flow write to {self.label}\ngive each its own directory")
+        if not self._overwrite:
+            raise OperatorFailed(
+                f"another job is writing to {self.label}, or was lost while it did and left {STAGING}{other}\n"
+                "choose another directory, or pass overwrite=True to take this one over"
+            )
+        if self._end_claim(other):
+            self._withdraw(other)
+
+    def _parts(self) -> list[str]:
+        return sorted(name for name in os.listdir(self._directory) if name.startswith(PART))
+
+    def _earlier_parts(self, tag: str) -> list[str]:
+        parts = [name for name in self._parts() if tag not in name]
+        if parts and not self._overwrite:
+            raise OperatorFailed(
+                f"{self.label} already holds output, such as {printable(parts[0])}\n"
+                "choose another directory, or pass overwrite=True to replace its part-* files"
+            )
+        return parts
+
+    def _chosen(self, committables: Sequence[bytes]) -> list[Staged]:
+        """The parts that hold records, or else one empty part, so that the directory reads back."""
+        staged = [msgspec.msgpack.decode(data, type=Staged) for data in committables]
+        filled = [part for part in staged if part.records]
+        for part in filled:
+            if part.columns != filled[0].columns:
+                raise OperatorFailed(
+                    f"cannot write to {self.label}: some records have the columns {list(filled[0].columns)}, "
+                    f"and others {list(part.columns)}\ngive all the same ones, or list them with columns="
+                )
+        return filled or staged[:1]
+
+    def _end_claim(self, tag: str) -> bool:
+        with suppress(FileNotFoundError):
+            (self._directory / (STAGING + tag)).rename(self._directory / (ABORTED + tag))
+            return True
+        return False
+
+    def _withdraw(self, tag: str) -> None:
+        for name in self._parts():
+            if tag in name:
+                (self._directory / name).unlink(missing_ok=True)
+        for replaced in list((self._directory / (ABORTED + tag) / REPLACED).glob("*")):
+            replaced.rename(self._directory / replaced.name)
+        for prefix in (ABORTED, COMMITTED):
+            shutil.rmtree(self._directory / (prefix + tag), ignore_errors=True)
+
+    def _out_of_reach(self) -> OperatorFailed:
+        return OperatorFailed(
+            f"{this_node()} does not see this job's files in {printable(str(self._directory))}: the nodes do "
+            "not share that directory, or it was removed, or another job took it over with overwrite=True\n"
+            "write to a directory of the job's own, on a file system that all nodes share"
+        )
+
+
+class PartWriter:
+    def __init__(self, label: str, file: BinaryIO, stream: BinaryIO, encoder: Encoder) -> None:
+        self._label = label
+        self._file = file
+        self._stream = stream
+        self._encoder = encoder
+        self._records = 0
+
+    def write(self, records: list[object]) -> None:
+        if records:
+            with _reporting(self._label):
+                self._encoder.write(records)
+            self._records += len(records)
+
+    def finish(self) -> bytes:
+        with _reporting(self._label), self._file:
+            columns = self._encoder.finish()
+            if self._stream is not self._file:
+                self._stream.close()
+            self._file.flush()
+            os.fsync(self._file.fileno())
+            path = Path(self._file.name)
+            _sync(path.parent)
+        return msgspec.msgpack.encode(Staged(path.name, self._records, columns))
+
+
+class Unwritable(Exception):
+    """A record does not fit the format. The text says why, and then the way out."""
+
+
+@contextmanager
+def _reporting(label: str) -> Iterator[None]:
+    try:
+        yield
+    except Unwritable as error:
+        raise OperatorFailed(f"cannot write to {label}: {error}") from None
+    except UnicodeEncodeError as error:
+        near = error.object[max(error.start - 20, 0) : error.end + 20]
+        raise OperatorFailed(
+            f"cannot write to {label}: {near!a} holds a lone surrogate, which UTF-8 cannot\n"
+            'remove it first, as with text.encode(errors="replace").decode()'
+        ) from None
+    except FileNotFoundError:
+        raise OperatorFailed(
+            f"cannot write to {label} on {this_node()}: it was removed, or another job took it over with "
+            "overwrite=True\ngive each job a directory of its own"
+        ) from None
+    except OSError as error:
+        raise OperatorFailed(f"cannot write to {label} on {this_node()}: {error.strerror or error}") from None
+
+
+def _sync(directory: Path) -> None:
+    # A user may be allowed into a directory without being allowed to open it.
+    with suppress(PermissionError):
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
