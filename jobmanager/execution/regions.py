@@ -15,9 +15,8 @@ class Regions:
         self._shared: set[int] = set()
         if merge and any(edge.exchange is Exchange.PIPELINED for edge in topology.edges):
             for members in _find(topology):
-                members.sort(key=topology.rank_of)
                 self._of.update(dict.fromkeys(members, members))
-            self._shared = set(map(topology.vertex_of, self._of))
+            self._shared = {vertex for vertex, _ in topology.by_vertex(self._of)}
 
     def of(self, subtask: int) -> Sequence[int]:
         """Its region, producers first. The first member stands for the region."""

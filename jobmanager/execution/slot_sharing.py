@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import groupby, islice
+from itertools import islice
 from typing import Final
 
 from jobmanager.execution.topology import Group, Topology
@@ -22,12 +22,12 @@ def share_slots(topology: Topology, subtasks: Iterable[int], groups: Sequence[st
     A slot holds at most one subtask of each vertex of one sharing group, producers first. `groups` is by
     vertex, and empty if there is only one.
     """
-    ordered = topology.in_order(subtasks)
-    if len(ordered) == 1:
-        return [ordered]
+    placed = list(subtasks)
+    if len(placed) == 1:
+        return [placed]
     pools: defaultdict[str, _Pool] = defaultdict(lambda: _Pool(topology))
-    for vertex, members in groupby(ordered, topology.vertex_of):
-        pools[groups[vertex] if groups else ""].place(vertex, list(members))
+    for vertex, members in topology.by_vertex(placed):
+        pools[groups[vertex] if groups else ""].place(vertex, members)
     return [slot for pool in pools.values() for slot in pool.slots]
 
 

@@ -74,15 +74,19 @@ class Topology:
         return self.ranks[self.vertex_of(subtask)], subtask
 
     def in_order(self, subtasks: Iterable[int]) -> list[int]:
-        """Sorts as `rank_of` does, at the cost of one key for each vertex rather than for each subtask."""
+        """Sorts as `rank_of` does, but quicker."""
+        return [subtask for _, members in self.by_vertex(subtasks) for subtask in members]
+
+    def by_vertex(self, subtasks: Iterable[int]) -> list[tuple[int, list[int]]]:
+        """Each vertex that has some of these subtasks, producers first, with those that it has, rising."""
         rising, at = sorted(subtasks), 0
-        runs = []
+        found = []
         while at < len(rising):
             vertex = self.vertex_of(rising[at])
             stop = bisect_left(rising, self.subtasks(vertex).stop, at + 1)
-            runs.append((self.ranks[vertex], rising[at:stop]))
+            found.append((vertex, rising[at:stop]))
             at = stop
-        return [subtask for _, run in sorted(runs) for subtask in run]
+        return sorted(found, key=lambda each: self.ranks[each[0]])
 
     def read_by(self, consumer: int) -> list[Group]:
         """Its group on each input."""
@@ -115,9 +119,16 @@ class Topology:
 
     def group_of_producer(self, edge: int, producer: int) -> Group:
         producers, consumers = self._ends(edge)
+        if self.edges[edge].pattern is not Pattern.POINTWISE:
+            return Group(edge, producers, consumers)
         p, c, i = len(producers), len(consumers), producer - producers.start
         j = _ceil((i + 1) * c, p) - 1
         return self.group_of_consumer(edge, consumers.start + j)
+
+    def span(self, edge: int, consumers: range) -> Group:
+        """From the first producer that any of these consumers reads to the last."""
+        first, last = self.group_of_consumer(edge, consumers[0]), self.group_of_consumer(edge, consumers[-1])
+        return Group(edge, range(first.producers.start, last.producers.stop), consumers)
 
     def subpartitions(self, group: Group) -> int:
         """How many each of its partitions has, where the consumers were known in advance."""
