@@ -1,4 +1,4 @@
-"""Loads the cases read from YuniKorn, which lie outside the repository, and lists those departed from."""
+"""Loads the cases read from YuniKorn and Flink, which lie outside the repository, and lists departures."""
 
 import json
 
@@ -12,15 +12,22 @@ DEPARTURES: dict[str, str] = {}
 """The name of each case that Slotyard knowingly departs from, and why. A case that passes must leave."""
 
 
-def cases(file_name):
+def yunikorn_cases(file_name):
     """Runs a test once for each case in the file, which it takes as its `case` argument."""
-    path = SHARED / "cases" / "yunikorn" / file_name
-    if not path.exists():
-        return absent(path)
-    found = json.loads(path.read_text(encoding="utf-8"))
-    return pytest.mark.parametrize(
-        "case", [pytest.param(case, id=case["name"], marks=_marks(case)) for case in found]
-    )
+    return _each(SHARED / "cases" / "yunikorn" / file_name, lambda found: [(c["name"], c) for c in found])
+
+
+def flink_cases(*kinds, besides=None):
+    """Runs a test once for each case of these kinds, or else of every kind `besides` those."""
+
+    def chosen(found):
+        return [
+            (case["id"], case)
+            for case in found["cases"]
+            if (case["kind"] in kinds if kinds else case["kind"] not in besides)
+        ]
+
+    return _each(SHARED / "cases" / "flink.json", chosen)
 
 
 def absent(path):
@@ -37,9 +44,18 @@ def as_yaml(config):
     return json.dumps(config, indent=2, ensure_ascii=False)
 
 
-def _marks(case):
+def _each(path, named):
+    if not path.exists():
+        return absent(path)
+    found = named(json.loads(path.read_text(encoding="utf-8")))
+    return pytest.mark.parametrize(
+        "case", [pytest.param(case, id=name, marks=_marks(name, case)) for name, case in found]
+    )
+
+
+def _marks(name, case):
     if case.get("quirk"):
         return [pytest.mark.skip(reason="a quirk of YuniKorn's")]
-    if case["name"] in DEPARTURES:
-        return [pytest.mark.xfail(reason=DEPARTURES[case["name"]], strict=True)]
+    if name in DEPARTURES:
+        return [pytest.mark.xfail(reason=DEPARTURES[name], strict=True)]
     return []

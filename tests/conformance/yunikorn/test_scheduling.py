@@ -8,7 +8,7 @@ from jobmanager.core.objects import Shape, Submission, Terms
 from jobmanager.core.placement import Applicant
 from jobmanager.core.rmproxy import RMProxy
 from slotyard.resources import Resources
-from tests.conformance.cases import as_yaml, cases
+from tests.conformance.cases import as_yaml, yunikorn_cases
 from tests.core import audit
 
 TERMINATIONS = {
@@ -146,7 +146,7 @@ class Replay:
         return bool(decisions)
 
 
-@cases("scheduling.json")
+@yunikorn_cases("scheduling.json")
 def test_scheduling(case):
     replay = Replay(case)
     for step in case["steps"]:

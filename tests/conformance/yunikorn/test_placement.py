@@ -3,10 +3,10 @@ from jobmanager.core.objects import Submission
 from jobmanager.core.placement import Applicant
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.core.states import ApplicationState
-from tests.conformance.cases import as_yaml, cases
+from tests.conformance.cases import as_yaml, yunikorn_cases
 
 
-@cases("placement.json")
+@yunikorn_cases("placement.json")
 def test_placement(case):
     core = RMProxy(config=load(as_yaml(case["config"])).config)
     asked = case["application"]

@@ -4,7 +4,7 @@ import pytest
 
 from jobmanager.config.loading import load
 from slotyard.yaml_nodes import read_text
-from tests.conformance.cases import SHARED, absent, as_yaml, cases
+from tests.conformance.cases import SHARED, absent, as_yaml, yunikorn_cases
 
 FILES = sorted((SHARED / "data" / "queues").glob("*.yaml"))
 
@@ -39,7 +39,7 @@ def errors_of(loaded):
     return "\n".join(problem.message for problem in loaded.problems if not problem.warning)
 
 
-@cases("configs.json")
+@yunikorn_cases("configs.json")
 def test_config(case):
     loaded = load(as_yaml(case["config"]))
 

@@ -1,10 +1,10 @@
 import pytest
 
 from jobmanager.config.quantities import InvalidQuantity, parse_quantity
-from tests.conformance.cases import cases
+from tests.conformance.cases import yunikorn_cases
 
 
-@cases("quantities.json")
+@yunikorn_cases("quantities.json")
 def test_quantity(case):
     if "error" not in case:
         assert parse_quantity(case["resource"], case["text"]) == case["value"]
