@@ -69,6 +69,11 @@ def spec_to_submit(command: Command) -> tuple[pb.JobSpec, Path | None]:
     return spec, add_submitter(spec, command._options)
 
 
+def vertex_of(command: Command) -> pb.Vertex:
+    """As it was checked, with nothing of the submitter's."""
+    return command._spec.vertices[0]
+
+
 def _arguments(argv: Sequence[PathLike] | str, is_array: bool) -> list[str]:
     if not isinstance(argv, str):
         return [_text(argument) for argument in argv]

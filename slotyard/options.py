@@ -1,11 +1,12 @@
 """The options that a Command and an Executor share, and how they become a JobSpec."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from difflib import get_close_matches
+from operator import index
 from pathlib import Path
-from typing import TypedDict
+from typing import Protocol, SupportsIndex, TypedDict
 
 from slotyard import limits, processes
 from slotyard.durations import parse_duration
@@ -20,6 +21,16 @@ Duration = str | float | timedelta
 PathLike = str | os.PathLike[str]
 
 
+class Submitted(Protocol):
+    """A Job or an AsyncJob."""
+
+    @property
+    def id(self) -> int: ...
+
+
+Jobs = int | Submitted | Iterable[int | Submitted]
+
+
 class Options(TypedDict, total=False):
     """The options of `slotyard submit`. None means the default."""
 
@@ -27,6 +38,8 @@ class Options(TypedDict, total=False):
     queue: str | None
     priority: int | None
     key: str | None
+    after: Jobs | None
+    after_any: Jobs | None
     cpus: float | str | None
     memory: int | str | None
     memory_max: int | str | None
@@ -72,6 +85,8 @@ def spec_from(options: Options) -> pb.JobSpec:
     if (multiplier := options.get("multiplier")) is not None:
         spec.multiplier = parse_number(multiplier, "multiplier", "a number, such as 2 or 1.5")
         check_multiplier(spec.multiplier)
+    spec.after.extend(_job_ids(options.get("after"), "after"))
+    spec.after_any.extend(_job_ids(options.get("after_any"), "after_any"))
     vertex = spec.vertices.add()
     _set_resources(vertex, options)
     _set_ending(vertex.ending, options)
@@ -108,6 +123,20 @@ def whole_number(value: int, option: str, least: int, most: int) -> int:
         bounds = f"from {least:,} to {most:,}" if both else f"of {least} or more"
         raise InvalidRequest(f"{option}: {value!r} must be a whole number {bounds}")
     return int(value)
+
+
+def _job_ids(jobs: Jobs | None, option: str) -> list[int]:
+    if jobs is None:
+        return []
+    ids = []
+    for job in jobs if isinstance(jobs, Iterable) and not isinstance(jobs, str | bytes) else [jobs]:
+        id = getattr(job, "id", job)
+        if isinstance(id, bool) or not isinstance(id, SupportsIndex) or not 1 <= index(id) <= limits.AMOUNT:
+            raise InvalidRequest(f"{option}: {job!r} is neither a Job nor a job's id, such as 17")
+        ids.append(index(id))
+        if len(ids) > limits.AWAITED_JOBS:
+            raise InvalidRequest(f"{option} passes the limit of {limits.AWAITED_JOBS:,} jobs to wait for")
+    return list(dict.fromkeys(ids))
 
 
 def _set_resources(vertex: pb.Vertex, options: Options) -> None:

@@ -13,7 +13,7 @@ from slotyard.options import Duration, whole_number
 from slotyard.sizes import exact_size, format_size, parse_cpus, parse_number, parse_size
 from slotyard.states import ENDED, JobState
 from slotyard.status import Allocation, JobStatus, how_it_ended
-from slotyard.wire.checks import check_size
+from slotyard.wire.checks import check_size, check_word
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration
 
@@ -53,11 +53,15 @@ def resize_request(
     factor: float | str | None,
     parallelism: int | None,
     time_limit: Duration | None,
+    step: str | None = None,
 ) -> pb.ResizeJobRequest:
     """With no job's id yet."""
     if all(each is None for each in (cpus, memory, factor, parallelism, time_limit)):
         raise InvalidRequest("a resize needs something to change: cpus, memory, factor, parallelism or time")
     request = pb.ResizeJobRequest()
+    if step is not None:
+        check_word("the step", str(step))
+        request.vertex = str(step)
     if cpus is not None:
         request.size.cpus = parse_cpus(cpus, "cpus") / 1000
     if memory is not None:

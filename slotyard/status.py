@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
@@ -43,6 +44,19 @@ class FailureGroup:
     indexes: list[int]
     node: str | None
     stderr: str
+    vertex: str | None
+    """Their step, or their part of a dataflow."""
+
+
+@dataclass(frozen=True, slots=True)
+class VertexStatus:
+    """A step of a job file, or a chain of a dataflow's operators."""
+
+    name: str
+    tasks: dict[str, int]
+    """By state. It is empty until a dataflow's parallelism has been decided."""
+    command: list[str]
+    resources: Amounts
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,6 +92,14 @@ class JobStatus:
     gpu_type: str | None
     multiplier: float
     """Of the CPUs and memory asked for: its own or, while it runs, its queue's. 1 if there is none."""
+    kind: str
+    """One of "command", "steps", "executor" and "dataflow"."""
+    vertices: list[VertexStatus]
+    """Empty for a command or an Executor."""
+    waiting_for: list[int]
+    """The jobs of `after` and `after_any` that it still waits for."""
+    restarts: int
+    """How often a dataflow has restarted some of its tasks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -203,14 +225,9 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         timestamps={
             state.value: _time(job.timestamps[state]) for state in JobState if state in job.timestamps
         },
-        tasks={state.value: job.tasks[state] for state in TaskState if state in job.tasks},
+        tasks=_counts(job.tasks),
         allocations=list(map(allocation_from_wire, job.allocations)),
-        failures=[
-            FailureGroup(
-                each.reason, each.message, each.count, each.indexes[:], each.node or None, each.stderr
-            )
-            for each in job.failures
-        ],
+        failures=list(map(_failure, job.failures)),
         command=job.command[:],
         resources=_amounts(_asked_for(job)),
         code=job.code,
@@ -227,6 +244,29 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         memory_max=job.memory_max or None,
         gpu_type=job.gpu_type or None,
         multiplier=job.multiplier or 1.0,
+        kind=job.kind or ("command" if job.command else "executor"),
+        vertices=[
+            VertexStatus(each.name, _counts(each.tasks), each.command[:], _amounts(each.resources))
+            for each in job.vertices
+        ],
+        waiting_for=job.waiting_for[:],
+        restarts=job.restarts,
+    )
+
+
+def _counts(tasks: Mapping[str, int]) -> dict[str, int]:
+    return {state.value: tasks[state] for state in TaskState if state in tasks}
+
+
+def _failure(group: pb.FailureGroup) -> FailureGroup:
+    return FailureGroup(
+        reason=group.reason,
+        message=group.message,
+        count=group.count,
+        indexes=group.indexes[:],
+        node=group.node or None,
+        stderr=group.stderr,
+        vertex=group.vertex or None,
     )
 
 
@@ -241,6 +281,19 @@ def how_it_ended(job: JobStatus) -> str:
     if job.state == JobState.FAILED:
         return f"failed: {job.error}"
     return f"was {job.error}" if (job.error or "").startswith("cancelled") else f"was cancelled: {job.error}"
+
+
+def task_name(vertex: str | None, index: int) -> str:
+    """As `--task` takes it."""
+    return f"{vertex}:{index}" if vertex else str(index)
+
+
+def failure_note(job: JobStatus) -> str:
+    """What the first task of the commonest failure last wrote to standard error, under a heading."""
+    if not job.failures or not (group := job.failures[0]).stderr:
+        return ""
+    task = task_name(group.vertex, group.indexes[0])
+    return f"The end of task {task}'s standard error:\n{group.stderr.rstrip()}"
 
 
 def task_from_wire(task: pb.Task) -> TaskStatus:

@@ -13,7 +13,7 @@ from slotyard.client import Client, session_of
 from slotyard.errors import JobFailed, Refused, SlotyardError
 from slotyard.nesting import DEADLOCK, own_waiter
 from slotyard.states import ENDED, JobState, Reason
-from slotyard.status import JobStatus, job_from_wire
+from slotyard.status import JobStatus, job_from_wire, task_name
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli import wording
 from slotyard_cli.progress import Screen
@@ -51,11 +51,13 @@ class Attached:
         self._session = session_of(client)
         self._job = client.job(job)
         self._temporary = temporary
-        self._count = sum(self._job.status().tasks.values())
-        self._screen = Screen()
+        status = self._job.status()
+        self._count = sum(status.tasks.values())
+        self._has_steps = status.kind == "steps"
+        self._screen = Screen(status.vertices)
         self._request = pb.ReadLogsRequest(id=job, follow=True, all_attempts=True, waiter=own_waiter())
         self._missing_output: Refused | None = None
-        self._starved: set[tuple[int, int]] = set()
+        self._starved: set[tuple[str, int]] = set()
         self._session.on_outage = outage_notice(self._screen.say)
 
     def see_through(self) -> int:
@@ -119,7 +121,8 @@ class Attached:
                 was_waiting, waiting = waiting, wording.job_word(status) == "waiting"
                 if waiting:
                     # An array's tasks are too many to list at every look.
-                    if status.memory_max and (self._count == 1 or not was_waiting) and self._say_starved():
+                    may_grow = status.memory_max or self._has_steps
+                    if may_grow and (self._count == 1 or not was_waiting) and self._say_starved():
                         said = ""
                     why = self._job.why()
                     if why.reason not in (said, "not-waiting"):
@@ -132,16 +135,16 @@ class Attached:
             id=self._job.id, states=[pb.TASK_STATE_CREATED, pb.TASK_STATE_SCHEDULED]
         )
         starved = [
-            task
+            (name, task)
             for page in self._session.stream(self._session.jobs.ListTasks, request)
             for task in page.tasks
-            if task.reason == Reason.OUT_OF_MEMORY and (task.index, task.attempt) not in self._starved
+            if task.reason == Reason.OUT_OF_MEMORY
+            and (name := task_name(task.vertex * self._has_steps, task.index), task.attempt)
+            not in self._starved
         ]
-        self._starved.update((task.index, task.attempt) for task in starved)
-        for task in starved[:_STARVED_SHOWN]:
-            self._screen.say(
-                f"slotyard: task {task.index} of job {self._job.id} was requeued: {task.message}"
-            )
+        self._starved.update((name, task.attempt) for name, task in starved)
+        for name, task in starved[:_STARVED_SHOWN]:
+            self._screen.say(f"slotyard: task {name} of job {self._job.id} was requeued: {task.message}")
         if (more := len(starved) - _STARVED_SHOWN) > 0:
             self._screen.say(f"slotyard: and {more:,} more ran out of memory")
         return bool(starved)
@@ -152,7 +155,7 @@ class Attached:
             for message in self._session.stream(self._session.jobs.WatchJob, request, resumable=True):
                 status = job_from_wire(message)
                 done = sum(count for state, count in status.tasks.items() if state in ENDED)
-                self._screen.show_progress(done, self._count, wording.task_counts(status))
+                self._screen.show_progress(done, self._count, wording.progress(status))
 
     def _exit_status(self) -> int:
         if self._count > 1:

@@ -70,8 +70,20 @@ JobOrPod = Annotated[
     ),
 ]
 Task = Annotated[
-    str | None, typer.Option("--task", metavar="INDEX", help="Only this task: an index, or VERTEX:INDEX.")
+    str | None,
+    typer.Option(
+        "--task", metavar="TASK", help="Only this task: an index, STEP:INDEX, or a step of one task."
+    ),
 ]
+
+
+def job_ids(texts: Sequence[str] | None, flag: str) -> list[int]:
+    """Each text is one id, or several between commas."""
+    words = [word.strip() for text in texts or () for word in text.split(",")]
+    for word in words:
+        if not re.fullmatch(r"[0-9]{1,18}", word):
+            raise InvalidRequest(f"{flag}: {word!r} is not a job's id, which is a number such as 17")
+    return list(map(int, words))
 
 
 def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """The verbs that follow and end jobs: wait, logs and cancel."""
 
+import sys
 import time
 from typing import Annotated
 
@@ -9,9 +10,11 @@ from slotyard import log_lines
 from slotyard.client import Client, session_of
 from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, JobFailed, NotFound, WaitTimeout
-from slotyard.log_lines import STDOUT, Piece
+from slotyard.log_lines import STDOUT
 from slotyard.nesting import own_waiter
 from slotyard.states import ENDED, JobState
+from slotyard.status import JobStatus, task_name
+from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard_cli import wording
 from slotyard_cli.applications import find_job
 from slotyard_cli.flags import AccessFile, Address, Debug, JobIds, JobOrPod, Json, Task
@@ -71,11 +74,15 @@ def logs(
     with Client(access, address=address) as client:
         status = find_job(client, id).status()
         many = task is None and (sum(status.tasks.values()) > 1 or not status.command)
-        request, screen = log_lines.logs_request(status.id, task, attempt, tail, follow), Screen()
+        named = many and status.kind == "steps" and sys.stdout.isatty()
+        request = log_lines.logs_request(status.id, _one_task(client, status, task), attempt, tail, follow)
+        screen = Screen(status.vertices if named else ())
         if waiter := own_waiter():
             request.waiter.CopyFrom(waiter)
-        for pieces in log_lines.read_logs(session_of(client), request, whole_lines=many and follow):
-            screen.write([Piece(STDOUT, piece.data) for piece in pieces])
+        for pieces in log_lines.read_logs(
+            session_of(client), request, whole_lines=named or (many and follow)
+        ):
+            screen.write([piece._replace(stream=STDOUT) for piece in pieces])
 
 
 def cancel(
@@ -93,7 +100,7 @@ def cancel(
             try:
                 job = client.job(each)
                 status = job.status()
-                job.cancel(task)
+                job.cancel(_one_task(client, status, task))
             except NotFound as error:
                 complain("error", str(error))
                 unknown += 1
@@ -101,3 +108,28 @@ def cancel(
                 if status.state in ENDED:
                     say(f"job {job.id} had already ended: {wording.job_word(status)}")
     raise typer.Exit(1 if unknown else 0)
+
+
+def _one_task(client: Client, job: JobStatus, task: str | None) -> str | None:
+    """Completes the bare name of a step that has one task."""
+    sizes = {step.name: sum(step.tasks.values()) for step in job.vertices}
+    if task is None or ":" in task or (job.kind != "steps" and task.strip().isdecimal()):
+        return task
+    if sizes and task not in sizes:
+        from slotyard.yaml_nodes import suggest
+
+        raise InvalidRequest(
+            f'--task: job {job.id} has no step "{task}"{suggest(task[:128], list(sizes))}\n'
+            f"write STEP:INDEX, as `slotyard tasks {job.id}` shows them"
+        )
+    session = session_of(client)
+    pages = session.stream(session.jobs.ListTasks, pb.ListTasksRequest(id=job.id))
+    # A job file of one step is one command, whose status lists no steps. Its first task tells the name.
+    first = next((each for page in pages for each in page.tasks if each.vertex == task or not sizes), None)
+    if first is None or first.vertex != task:
+        return task
+    if (size := sizes.get(task, sum(job.tasks.values()))) > 1:
+        raise InvalidRequest(
+            f"--task: {task} has {size:,} tasks; name one, as in {task_name(task, first.index)}"
+        )
+    return task_name(task, first.index)

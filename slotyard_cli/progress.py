@@ -10,6 +10,7 @@ from typing import Final
 
 from slotyard.durations import format_duration
 from slotyard.log_lines import STDOUT, Piece
+from slotyard.status import VertexStatus, task_name
 from slotyard_cli.terminal import plain
 
 _ERASE_LINE: Final = b"\r\x1b[K"
@@ -19,7 +20,10 @@ _BAR_WIDTH: Final = 24
 class Screen:
     """Output is written as the bytes that it is, which rules out a library that redraws through text."""
 
-    def __init__(self) -> None:
+    def __init__(self, steps: Sequence[VertexStatus] = ()) -> None:
+        """On a terminal, lines from `steps` follow their task's name. Elsewhere they stay as written."""
+        self._sizes = {step.name: sum(step.tasks.values()) for step in steps}
+        self._width = max((len(self._name(name, size - 1)) for name, size in self._sizes.items()), default=0)
         self._lock = threading.Lock()
         self._began = time.monotonic()
         self._bar = b""
@@ -28,9 +32,10 @@ class Screen:
     def write(self, pieces: Sequence[Piece]) -> None:
         with self._lock:
             for stream, run in groupby(pieces, key=lambda piece: piece.stream):
-                if data := b"".join(piece.data for piece in run):
+                descriptor = sys.stdout.fileno() if stream == STDOUT else sys.stderr.fileno()
+                named = bool(self._sizes) and os.isatty(descriptor)
+                if data := b"".join(self._named(piece) if named else piece.data for piece in run):
                     self._erase()
-                    descriptor = sys.stdout.fileno() if stream == STDOUT else sys.stderr.fileno()
                     _write_all(descriptor, data)
                     if os.isatty(descriptor):
                         self._mid_line = not data.endswith(b"\n")
@@ -63,6 +68,16 @@ class Screen:
                     _write_all(sys.stderr.fileno(), b"\n")
             finally:
                 self._lock.release()
+
+    def _name(self, vertex: str, index: int) -> str:
+        return vertex if self._sizes.get(vertex) == 1 else task_name(vertex, index)
+
+    def _named(self, piece: Piece) -> bytes:
+        if not piece.vertex or not piece.data:
+            return piece.data
+        prefix = f"{self._name(piece.vertex, piece.task):<{self._width}} | ".encode()
+        ending = b"" if piece.data.endswith((b"\n", b"\r")) else b"\n"
+        return b"".join(prefix + line for line in piece.data.splitlines(keepends=True)) + ending
 
     def _erase(self) -> None:
         if self._drawn:

@@ -10,7 +10,7 @@ from slotyard.durations import format_duration
 from slotyard.errors import InvalidRequest
 from slotyard.sizes import format_size
 from slotyard.states import JobState
-from slotyard.status import Allocation, Gpu, JobStatus, NodeStatus, TaskStatus, task_from_wire
+from slotyard.status import Allocation, Gpu, JobStatus, NodeStatus, TaskStatus, task_from_wire, task_name
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import task_state_to_wire
 from slotyard_cli import wording
@@ -35,8 +35,10 @@ def status(
         if json:
             print_json(found.status())
             return
-        lines = _application_lines(found) if isinstance(found, Application) else _job_lines(found)
-    print(plain("\n".join(lines)))
+        if isinstance(found, Application):
+            print(plain("\n".join(_application_lines(found))))
+        else:
+            _print_job(found)
 
 
 def tasks(
@@ -60,7 +62,7 @@ def tasks(
     """
     states = [task_state_to_wire(each) for word in state or () for each in _states_called(word)]
     with Client(access, address=address) as client:
-        is_executor = not client.job(job).status().command
+        kind = client.job(job).status().kind
         session = session_of(client)
         pages = session.stream(session.jobs.ListTasks, pb.ListTasksRequest(id=job, states=states))
         found = (task_from_wire(task) for page in pages for task in page.tasks)
@@ -69,9 +71,9 @@ def tasks(
             return
         print_table(
             ["TASK", "STATE", "ATTEMPT", "NODE", "TIME", "EXIT", "CPU", "PEAK", "ENTRY", "CAUSE"],
-            _task_rows(found),
+            _task_rows(found, with_vertex=kind in ("steps", "dataflow")),
         )
-    if is_executor:
+    if kind == "executor":
         say("an Executor's calls are listed only until they end; `slotyard status` counts them all")
 
 
@@ -159,15 +161,18 @@ def _job_row(job: JobStatus, with_priority: bool) -> list[str]:
     ]
 
 
-def _job_lines(job: Job) -> list[str]:
+def _print_job(job: Job) -> None:
     found = job.status()
     details = wording.job_details(found)
     if wording.job_word(found) == "waiting" or _resizing(found.allocations):
         details.insert(1, ("why", job.why().message))
-    lines = [f"job {found.id}: {found.name}", *_detail_lines(details)]
+    print(plain("\n".join([f"job {found.id}: {found.name}", *_detail_lines(details)])))
+    if found.vertices:
+        print()
+        print_table(*wording.vertex_table(found))
     if found.failures:
-        lines += ["", *wording.failure_report(found, with_stderr=True), *wording.next_steps(found)]
-    return lines
+        report = wording.failure_report(found, with_stderr=True)
+        print(plain("\n".join(["", *report, *wording.next_steps(found)])))
 
 
 def _application_lines(application: Application) -> list[str]:
@@ -197,7 +202,7 @@ def _states_called(word: str) -> list[str]:
     return states
 
 
-def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
+def _task_rows(found: Iterator[TaskStatus], with_vertex: bool) -> Iterator[list[str]]:
     for task in found:
         exit_code = "" if task.exit_code is None else str(task.exit_code)
         took, cause = (
@@ -205,7 +210,7 @@ def _task_rows(found: Iterator[TaskStatus]) -> Iterator[list[str]]:
             (task.message or task.reason or "").partition("\n")[0],
         )
         yield [
-            str(task.index),
+            task_name(task.vertex if with_vertex else None, task.index),
             wording.TASK_WORDS[task.state],
             str(task.attempt),
             task.node or "",

@@ -39,6 +39,9 @@ def resize(
     time: Annotated[
         str | None, typer.Option("--time", metavar="TIME", help="A new time limit, from each task's start.")
     ] = None,
+    step: Annotated[
+        str | None, typer.Option("--step", metavar="STEP", help="Only this step of a job file.")
+    ] = None,
     gpus: Annotated[str | None, typer.Option("--gpus", hidden=True)] = None,
     wait: Annotated[
         bool, typer.Option("--wait", help="Return once it is in force, and fail if it never will be.")
@@ -57,7 +60,7 @@ def resize(
             "GPUs cannot be resized: a process keeps the devices that it started with\n"
             "submit the job again with the --gpus that it needs"
         )
-    request = resize_request(cpus, memory, factor, parallelism, time)
+    request = resize_request(cpus, memory, factor, parallelism, time, step)
     with Client(access, address=address) as client:
         session_of(client).on_outage = outage_notice(say)
         first, look = _send(client, find(client, id), request)
@@ -109,6 +112,8 @@ def _send(
                 "--parallelism and --time are for jobs, and this is a shim's application\n"
                 "for more or fewer pods, change `replicas` and apply the manifest again"
             )
+        if request.vertex:
+            raise InvalidRequest("--step is for a job file's job, and this is a shim's application")
         return target.resize(request.size), target.resize_progress
     return send_resize(target, request), partial(resize_progress, target, request)
 

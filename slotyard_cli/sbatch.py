@@ -14,6 +14,7 @@ _SHORT: Final = {
     "-a": "--array",
     "-o": "--output",
     "-e": "--error",
+    "-d": "--dependency",
     "-D": "--chdir",
     "-C": "--constraint",
     "-p": "--partition",
@@ -36,6 +37,7 @@ _GPUS: Final = ("--gpus", "--gpus-per-node", "--gpus-per-task")
 _ADVICE: Final = {
     "--account": "--queue QUEUE",
     "--constraint": "--require LABEL=VALUE",
+    "--dependency": "--after ID for afterok, or --after-any ID for afterany",
     "--error": "--output, which gets standard error too",
     "--export": "--env NAME=VALUE and --clean-env",
     "--gres": "--gpus N, or --resource NAME=AMOUNT",
@@ -136,6 +138,9 @@ def _translate(flag: str, value: str) -> str:
     if flag == "--gres" or flag in _GPUS:
         flags = [_generic_resource(each if flag == "--gres" else f"gpu:{each}") for each in value.split(",")]
         return " ".join(flags) if all(flags) else _ADVICE[flag]
+    if flag == "--dependency":
+        flags = list(map(_dependency, value.split(",")))
+        return " ".join(flags) if all(flags) else _ADVICE[flag]
     if flag == "--nice" and re.fullmatch(r"-?[0-9]{0,10}", value) and value != "-":
         return f"--priority {-int(value or 100)}"
     if flag == "--output":
@@ -143,6 +148,17 @@ def _translate(flag: str, value: str) -> str:
     return _ADVICE.get(
         flag, {"--mem": "--memory SIZE", "--time": "--time TIME"}.get(flag, "no matching flag")
     )
+
+
+def _dependency(text: str) -> str:
+    """The flags for Slurm's TYPE:ID[:ID...], or nothing."""
+    if text.startswith("aftercorr:"):
+        return "after_each, in a job file"
+    match = re.fullmatch(r"(afterok|afterany)((?::[0-9]+)+)", text)
+    if match is None:
+        return ""
+    flag = "--after" if match[1] == "afterok" else "--after-any"
+    return " ".join(f"{flag} {id}" for id in match[2].split(":")[1:])
 
 
 def _generic_resource(text: str) -> str:

@@ -4,8 +4,9 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, cast
 
 import typer
 
@@ -14,10 +15,14 @@ from slotyard.command import Command, spec_to_submit
 from slotyard.entries import entries_in, read_entries
 from slotyard.errors import InvalidRequest
 from slotyard.local_cluster import client_or_temporary
+from slotyard.options import Options
 from slotyard.queue_names import placed_elsewhere
+from slotyard.states import TaskState
+from slotyard.status import JobStatus
 from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import unescape
 from slotyard_cli.attached import Attached, interrupt_on_termination
-from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json, amounts, pairs
+from slotyard_cli.flags import AccessFile, Address, Debug, JobId, Json, amounts, job_ids, pairs
 from slotyard_cli.sbatch import sbatch_warning
 from slotyard_cli.terminal import complain, print_json, say
 
@@ -26,6 +31,7 @@ def _text(*flags: str, metavar: str, help: str) -> object:
     return typer.Option(*flags, metavar=metavar, help=help, show_default=False)
 
 
+Uploads = list[Path | None]
 Memory = Annotated[
     str | None,
     _text("--memory", "--mem", metavar="SIZE", help="The most memory for each task, such as 4Gi."),
@@ -35,7 +41,7 @@ Time = Annotated[
 ]
 
 
-def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., None]:
+def _verb(act: Callable[[pb.JobSpec, Uploads, AccessFile, Address], None]) -> Callable[..., None]:
     """Gives `run` and `submit` the same options."""
 
     def verb(
@@ -43,13 +49,17 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             list[str] | None,
             typer.Argument(metavar="-- COMMAND...", help="Run without a shell.", show_default=False),
         ] = None,
+        file: Annotated[
+            Path | None, _text("-f", "--file", metavar="FILE", help="A job file, in place of a command.")
+        ] = None,
         name: Annotated[str | None, _text("--name", metavar="NAME", help="The name in listings.")] = None,
         queue: Annotated[
             str | None, _text("--queue", metavar="QUEUE", help="The queue to ask for, such as root.ml.")
         ] = None,
         priority: Annotated[
-            int, _text("--priority", metavar="N", help="Higher goes first. It may be negative. [default: 0]")
-        ] = 0,
+            int | None,
+            _text("--priority", metavar="N", help="Higher goes first. It may be negative. [default: 0]"),
+        ] = None,
         key: Annotated[
             str | None, _text("--key", metavar="KEY", help="The same key never makes a second job.")
         ] = None,
@@ -110,10 +120,18 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
         nodes: Annotated[
             int | None, _text("--nodes", metavar="N", help="A gang with one task on each of N nodes.")
         ] = None,
+        after: Annotated[
+            list[str] | None,
+            _text("--after", metavar="ID", help="Start once this job has finished, and fail if it does not."),
+        ] = None,
+        after_any: Annotated[
+            list[str] | None,
+            _text("--after-any", metavar="ID", help="Start once this job has ended, however it ends."),
+        ] = None,
         time: Time = None,
         retries: Annotated[
-            int, _text("--retries", metavar="N", help="Run a failed task again, this many times.")
-        ] = 0,
+            int | None, _text("--retries", metavar="N", help="Run a failed task again, this many times.")
+        ] = None,
         max_fails: Annotated[
             int | None,
             _text("--max-fails", metavar="N", help="Cancel the rest once more than N tasks have failed."),
@@ -154,19 +172,13 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
         address: Address = None,
         debug: Debug = False,
     ) -> None:
-        if not command:
-            raise InvalidRequest("no command was given\nput it after --, as in: slotyard run -- echo hello")
-        job = Command(
-            command,
-            array=array,
-            entries=None if each_line is None else _entries(each_line),
-            throttle=throttle,
-            gang=gang,
-            nodes=nodes,
+        options = Options(
             name=name,
             queue=queue,
             priority=priority,
             key=key,
+            after=job_ids(after, "--after"),
+            after_any=job_ids(after_any, "--after-any"),
             cpus=cpus,
             memory=memory,
             memory_max=memory_max,
@@ -189,45 +201,48 @@ def _verb(act: Callable[[Command, AccessFile, Address], None]) -> Callable[..., 
             scratch=scratch,
             output=output,
         )
-        if warning := sbatch_warning(command, cwd or os.curdir):
-            complain("warning", warning)
-        if scratch and output and not output.startswith(("/", "~")):
-            complain(
-                "warning",
-                f"{output} is in the scratch directory, which is removed when the task ends\n"
-                "to keep it, give --output an absolute path",
+        shape = {"array": array, "each-line": each_line, "throttle": throttle, "gang": gang, "nodes": nodes}
+        if file is not None:
+            spec, uploads = _from_file(file, command, shape, options)
+        elif command:
+            entries = None if each_line is None else _entries(each_line)
+            job = Command(
+                command, array=array, entries=entries, throttle=throttle, gang=gang, nodes=nodes, **options
             )
-        if output and re.search("%[jAa]", output):
-            complain(
-                "warning", "--output takes {job} and {index}, and leaves Slurm's %j, %A and %a as they are"
+            spec, directory = spec_to_submit(job)
+            uploads = [directory]
+        else:
+            raise InvalidRequest(
+                "no command was given\n"
+                "put it after --, as in: slotyard run -- echo hello, or name a job file with -f"
             )
-        if "/" not in command[0] and os.path.isfile(command[0]) and not shutil.which(command[0]):
-            complain("warning", f"{command[0]} is not on your PATH; to run that file, write ./{command[0]}")
-        act(job, access, address)
+        for vertex, shipped in zip(spec.vertices, uploads, strict=True):
+            for warning in _warnings(vertex, shipped, file):
+                complain("warning", f"step {vertex.name}: {warning}" if vertex.name else warning)
+        act(spec, uploads, access, address)
 
     verb.__doc__ = act.__doc__
     return verb
 
 
 @_verb
-def run(command: Command, access: AccessFile, address: Address) -> None:
-    """Run a command, stream its output, and wait. Ctrl-C cancels it.
+def run(spec: pb.JobSpec, uploads: Uploads, access: AccessFile, address: Address) -> None:
+    """Run a command or a job file, stream its output, and wait. Ctrl-C cancels it.
 
     With no cluster, it starts a temporary one on this machine.
 
     Example: slotyard run --each-line files.txt -- sha256sum {entry}
     """
     interrupt_on_termination()
-    spec, upload = spec_to_submit(command)
     with client_or_temporary(access, address) as (client, temporary):
         if temporary:
             spec.wait_for_nodes = False
-            if upload:
+            if any(uploads):
                 complain(
                     "warning", "files that tasks write in the upload are removed with the temporary cluster"
                 )
         session = session_of(client)
-        answer = session.submit(spec, upload)
+        answer = session.submit(spec, uploads)
         try:
             _remark_on(answer, spec)
             status = Attached(client, answer.id, temporary).see_through()
@@ -239,14 +254,13 @@ def run(command: Command, access: AccessFile, address: Address) -> None:
 
 
 @_verb
-def submit(command: Command, access: AccessFile, address: Address) -> None:
-    """Submit a command, and print its job's id.
+def submit(spec: pb.JobSpec, uploads: Uploads, access: AccessFile, address: Address) -> None:
+    """Submit a command or a job file, and print its job's id.
 
     Example: slotyard submit --array 1-100%10 --time 2h -- ./simulate --seed {index}
     """
-    spec, upload = spec_to_submit(command)
     with Client(access, address=address) as client:
-        answer = session_of(client).submit(spec, upload)
+        answer = session_of(client).submit(spec, uploads)
     _remark_on(answer, spec)
     print(answer.id)
 
@@ -265,14 +279,65 @@ def retry(
     Example: slotyard retry 17 --time 4h
     """
     with Client(access, address=address) as client:
-        again = client.job(job).retry(memory=memory, time=time)
-        status = again.status()
+        ended = client.job(job)
+        again = ended.retry(memory=memory, time=time)
+        status, before = again.status(), ended.status()
     if json:
         print_json(status)
         return
-    count = sum(status.tasks.values())
-    say(f"job {again.id} runs {count:,} task{'s' * (count != 1)} of job {job} again")
+    say(f"job {again.id} {_retried(before, status)}")
     print(again.id)
+
+
+def _retried(before: JobStatus, again: JobStatus) -> str:
+    if again.kind == "dataflow":
+        return f"runs the whole of job {before.id} again"
+    if again.kind == "steps":
+        left = [step.name for step in before.vertices if step.tasks.keys() - {TaskState.FINISHED}]
+        return (
+            f"runs what job {before.id} did not finish, in {', '.join(left[:10])}{', …' * (len(left) > 10)}"
+        )
+    count = sum(again.tasks.values())
+    return f"runs {count:,} task{'s' * (count != 1)} of job {before.id} again"
+
+
+def _from_file(
+    file: Path, command: Sequence[str] | None, shape: Mapping[str, object], options: Options
+) -> tuple[pb.JobSpec, Uploads]:
+    from slotyard import job_file  # A command needs no YAML parser.
+
+    if command:
+        raise InvalidRequest(f"give a job file or a command, not both; {command[0]!r} starts a command")
+    for flag, value in shape.items():
+        if value is not None:
+            raise InvalidRequest(
+                f"--{flag} shapes one command; in a job file, give a step the key {flag.replace('-', '_')}"
+            )
+    # A switch that is off was not given, and leaves the file's setting as it is.
+    given = cast(Options, {key: value for key, value in options.items() if value is not False})
+    return job_file.spec_to_submit(job_file.JobFile(file, **given))
+
+
+def _warnings(vertex: pb.Vertex, upload: Path | None, file: Path | None) -> Iterator[str]:
+    command = [os.fsdecode(unescape(argument)) for argument in vertex.command.argv[:3]]
+    directory = upload or os.fsdecode(unescape(vertex.surroundings.directory))
+    program, output = command[0], os.fsdecode(unescape(vertex.surroundings.output))
+    if warning := sbatch_warning(command, str(directory or os.curdir)):
+        yield warning
+    if not directory and output and not output.startswith("/"):
+        yield (
+            f"{output} is in the scratch directory, which is removed when the task ends\n"
+            "to keep it, give --output an absolute path"
+        )
+    if re.search("%[jAa]", output):
+        yield "--output takes {job} and {index}, and leaves Slurm's %j, %A and %a as they are"
+    if "/" not in program and os.path.isfile(program) and not shutil.which(program):
+        yield f"{program} is not on your PATH; to run that file, write ./{program}"
+    if not file and program.endswith((".yaml", ".yml")):
+        yield f"to run {program} as a job file, write -f {program}"
+    missing = "/" in program and not os.path.exists(os.path.join(directory, program))
+    if file and directory and missing and os.path.exists(file.parent / program):
+        yield f"{program} is beside the job file, but tasks run in {directory}; add --cwd {file.parent}"
 
 
 def _entries(file: str) -> list[str]:

@@ -13,7 +13,15 @@ from slotyard.resizing import refusals
 from slotyard.resources import GPUS, VCORE, describe
 from slotyard.sizes import format_size
 from slotyard.states import ENDED, JobState, Reason, TaskState
-from slotyard.status import Allocation, ApplicationStatus, JobStatus, how_it_ended
+from slotyard.status import (
+    Allocation,
+    ApplicationStatus,
+    FailureGroup,
+    JobStatus,
+    VertexStatus,
+    how_it_ended,
+    task_name,
+)
 
 TASK_WORDS: Final[Mapping[str, str]] = {
     TaskState.FINISHED: "finished",
@@ -28,6 +36,7 @@ TASK_WORDS: Final[Mapping[str, str]] = {
 }
 _STDERR_LINES: Final = 10
 _SIZE_LINES: Final = 10
+_COMMAND_WIDTH: Final = 60
 
 
 def job_word(job: JobStatus) -> str:
@@ -36,15 +45,38 @@ def job_word(job: JobStatus) -> str:
             job.tasks.get(state) for state in (TaskState.DEPLOYING, TaskState.RUNNING, TaskState.CANCELING)
         ):
             return "running"
-        return "waiting" if job.command or job.tasks.get(TaskState.SCHEDULED) else "idle"
+        return "waiting" if job.kind != "executor" or job.tasks.get(TaskState.SCHEDULED) else "idle"
     return "cancelled" if job.state == JobState.CANCELED else job.state.lower()
 
 
-def task_counts(job: JobStatus) -> str:
+def task_counts(job: JobStatus | VertexStatus) -> str:
     counts = Counter[str]()
     for state, word in TASK_WORDS.items():
         counts[word] += job.tasks.get(state, 0)
     return ", ".join(f"{count:,} {word}" for word, count in counts.items() if count) or "none"
+
+
+def progress(job: JobStatus) -> str:
+    running = [each.name for each in job.vertices if each.tasks.get(TaskState.RUNNING)]
+    return task_counts(job) + (f" ({', '.join(running)})" if running else "")
+
+
+def vertex_table(job: JobStatus) -> tuple[list[str], list[list[str]]]:
+    """Headings and rows."""
+    if job.kind == "dataflow":
+        counts = [
+            (each.name, task_counts(each) if each.tasks else "not yet decided") for each in job.vertices
+        ]
+        return ["VERTEX", "TASKS"], list(map(list, counts))
+    return ["STEP", "TASKS", "EACH TASK", "COMMAND"], [
+        [each.name, task_counts(each), brief(each.resources), _short_command(each.command)]
+        for each in job.vertices
+    ]
+
+
+def _short_command(argv: Sequence[str]) -> str:
+    text = argv[2].strip() if len(argv) == 3 and list(argv[:2]) == ["/bin/sh", "-c"] else shlex.join(argv)
+    return text if len(text) <= _COMMAND_WIDTH else text[: _COMMAND_WIDTH - 1] + "…"
 
 
 def elapsed(job: JobStatus) -> str:
@@ -148,10 +180,12 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         ("state", job_word(job)),
         ("error", job.error or ""),
         ("tasks", task_counts(job)),
+        ("waits for", ", ".join(f"job {id}" for id in job.waiting_for)),
+        ("restarts", f"{job.restarts:,}" if job.restarts else ""),
         ("gang", f"{job.gang:,} task{'s' * (job.gang != 1)}, started together" if job.gang else ""),
         ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),
-        ("each task", resources(job.resources)),
+        ("each task", "" if job.kind == "steps" else resources(job.resources)),
         ("multiplier", f"{job.multiplier:g}" if job.multiplier != 1 else ""),
         ("memory max", format_size(job.memory_max) if job.memory_max else ""),
         ("GPU type", job.gpu_type or ""),
@@ -199,19 +233,24 @@ def _by_node(allocations: Sequence[Allocation]) -> str:
     return ", ".join(f"{count} on {node}" for node, count in sorted(nodes.items()))
 
 
+def _who(group: FailureGroup) -> str:
+    if group.count == 1:
+        return f"task {task_name(group.vertex, group.indexes[0])}"
+    indexes = ", ".join(map(str, sorted(group.indexes))) + ", …" * (group.count > len(group.indexes))
+    return f"{group.count:,} tasks{f' of {group.vertex}' if group.vertex else ''} ({indexes})"
+
+
 def failure_report(job: JobStatus, with_stderr: bool) -> list[str]:
     lines = []
     for group in job.failures:
-        indexes = ", ".join(map(str, sorted(group.indexes))) + (
-            ", …" if group.count > len(group.indexes) else ""
-        )
-        who = f"task {indexes}" if group.count == 1 else f"{group.count:,} tasks ({indexes})"
-        lines += f"{who}: {group.message}".replace("\n", "\n  ").splitlines()
+        lines += f"{_who(group)}: {group.message}".replace("\n", "\n  ").splitlines()
         if with_stderr and group.stderr.strip():
-            lines.append(f"  the end of standard error, from task {group.indexes[0]} on {group.node}:")
+            first = task_name(group.vertex, group.indexes[0])
+            lines.append(f"  the end of standard error, from task {first} on {group.node}:")
             # A progress bar leaves only its last state on a terminal.
             shown = [line.rstrip("\r").rpartition("\r")[2] for line in group.stderr.rstrip().split("\n")]
-            lines += [f"  | {line}" for line in shown[-_STDERR_LINES:]]
+            kept = shown if job.kind == "dataflow" else shown[-_STDERR_LINES:]  # A traceback is read whole.
+            lines += [f"  | {line}" for line in kept]
     return lines
 
 
@@ -228,11 +267,17 @@ def ending(job: JobStatus, with_stderr: bool) -> str:
 
 
 def next_steps(job: JobStatus) -> list[str]:
-    """What to do about a command's failed or cancelled tasks."""
+    """What to do about a job's failed or cancelled tasks."""
     steps = []
-    if job.command and job.failures:
-        steps.append(f"to see a task's output: slotyard logs {job.id} --task {job.failures[0].indexes[0]}")
-    if job.command and job.state in (JobState.FAILED, JobState.CANCELED):
+    if job.kind == "dataflow" and job.failures:
+        steps.append(f"to see what its runners wrote: slotyard logs {job.id}")
+    elif job.kind != "executor" and job.failures:
+        task = task_name(job.failures[0].vertex, job.failures[0].indexes[0])
+        steps.append(f"to see a task's output: slotyard logs {job.id} --task {task}")
+    if job.kind != "executor" and job.state in (JobState.FAILED, JobState.CANCELED):
         starved = any(group.reason == Reason.OUT_OF_MEMORY for group in job.failures)
-        steps.append(f"to run them again: slotyard retry {job.id}" + " --memory SIZE" * starved)
+        aim = {"steps": "to go on from there", "dataflow": "to run it again"}.get(
+            job.kind, "to run them again"
+        )
+        steps.append(f"{aim}: slotyard retry {job.id}" + " --memory SIZE" * starved)
     return steps
