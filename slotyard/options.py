@@ -162,7 +162,9 @@ def _set_resources(vertex: pb.Vertex, options: Options) -> None:
 
 def _set_ending(ending: pb.Ending, options: Options) -> None:
     if (time := options.get("time")) is not None:
-        ending.time_limit.CopyFrom(duration(parse_duration(time, "time")))
+        if not (seconds := parse_duration(time, "time")):
+            raise InvalidRequest("time must be above zero; for no limit, leave it out")
+        ending.time_limit.CopyFrom(duration(seconds))
     if (grace := options.get("grace")) is not None:
         ending.grace.CopyFrom(duration(parse_duration(grace, "grace")))
     if (signal := options.get("signal")) is not None:

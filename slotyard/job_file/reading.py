@@ -1,6 +1,7 @@
 """Reads a job file into a Command for each step and a JobSpec that joins them."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -77,8 +78,8 @@ def _document(path: Path) -> Pairs:
             line, fault = (documents[0].line, "this is not a job file") if documents else (0, "it is empty")
             raise YamlError(line, f"{fault}\nthe shortest job file is: {_EXAMPLE}")
     except YamlError as error:
-        in_a_value = any(sign in str(error) for sign in ("values are not allowed", "'{'", "'<scalar>'"))
-        hint = '\nput quotes around the whole of a value that holds ": " or {index}' * in_a_value
+        in_a_value = re.search(r"(values are not allowed|'\{'|'<scalar>').*\ncheck the", str(error))
+        hint = '\nput quotes around the whole of a value that holds ": " or {index}' if in_a_value else ""
         raise InvalidRequest(format_problem(str(path), error.line, f"{error}{hint}")) from None
     return documents[0]
 

@@ -128,6 +128,7 @@ def test_a_value_means_what_it_does_as_an_option(written, options):
     [
         ("time: 1:30", "write 1h30m or 1m30s"),
         ("time: 60", "write 60s or 60m"),
+        ("time: 0", "above zero"),
         ("memory: 16000", "add a unit"),
         ("retries: 1e3", "write it in digits"),
         ("array: 10", "write 1-10 or [10]"),
