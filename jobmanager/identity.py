@@ -1,18 +1,15 @@
 """What a JobManager keeps the same across restarts: its port, its token and its certificate."""
 
-import ipaddress
 import secrets
 import socket
-from datetime import UTC, datetime
 from pathlib import Path
 
 import grpc
 import structlog
 
 from slotyard.errors import Refused
-from slotyard.files import write_private
 from slotyard.wire.access import Access, is_loopback, join_address, read_access, split_address
-from slotyard.wire.channels import TLS_NAME
+from slotyard.wire.serving import own_certificate
 
 log = structlog.get_logger()
 
@@ -32,12 +29,7 @@ class Identity:
         self._certificate = ""
         _warn_if_only_loopback(host)
         if not (is_loopback(host) and is_loopback(self._host)):
-            pem = state_dir / "tls.pem"
-            if not pem.exists():
-                write_private(pem, _make_key_and_certificate(self._host))
-            key, marker, rest = pem.read_text().partition("-----BEGIN CERTIFICATE-----")
-            self._certificate = marker + rest
-            self.credentials = grpc.ssl_server_credentials([(key.encode(), self._certificate.encode())])
+            self.credentials, self._certificate = own_certificate(state_dir / "tls.pem", self._host)
 
     def publish(self, port: int, shared: Path | None = None) -> Access:
         """Writes the access file, and a copy at `shared` for nodes that should not see the journal."""
@@ -66,31 +58,3 @@ def _warn_if_only_loopback(host: str) -> None:
             cause=f"{host} is {', '.join(sorted(addresses))} here, which no other machine can reach",
             way_out=f"use --host 0.0.0.0 --advertise {host}",
         )
-
-
-def _make_key_and_certificate(host: str) -> str:
-    # Imported here because it takes 50 ms and 10 MiB, which a cluster on loopback has no use for.
-    from cryptography import x509
-    from cryptography.hazmat.primitives import hashes, serialization
-    from cryptography.hazmat.primitives.asymmetric import ec
-
-    names: list[x509.GeneralName] = []
-    for name in dict.fromkeys([TLS_NAME, "localhost", "127.0.0.1", "::1", host]):
-        try:
-            names.append(x509.IPAddress(ipaddress.ip_address(name)))
-        except ValueError:
-            names.append(x509.DNSName(name.encode("idna").decode()))
-    key = ec.generate_private_key(ec.SECP256R1())
-    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, TLS_NAME)])
-    certificate = (
-        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
-        # It is pinned, not issued, so dates would add nothing but failures on nodes with wrong clocks.
-        .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))
-        .not_valid_after(datetime(9999, 12, 31, tzinfo=UTC))
-        .add_extension(x509.SubjectAlternativeName(names), critical=False)
-        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
-        .sign(key, hashes.SHA256())
-    )
-    pem = serialization.Encoding.PEM
-    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
-    return (private + certificate.public_bytes(pem)).decode()

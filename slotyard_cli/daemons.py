@@ -13,13 +13,11 @@ import typer
 
 from slotyard import limits, processes
 from slotyard.durations import parse_duration
-from slotyard.errors import ClusterUnavailable, InvalidRequest
+from slotyard.errors import InvalidRequest
 from slotyard.resources import MEMORY, VCORE, Resources
 from slotyard.sizes import parse_cpus, parse_size
-from slotyard.wire.access import Access, find_access, home
+from slotyard.wire.access import find_access, home, split_address
 from slotyard_cli.flags import AccessFile, Address, Debug, amounts, pairs
-
-_HEALTH_SECONDS = 5
 
 
 def daemon_flag(
@@ -137,11 +135,23 @@ def taskmanager(
     ] = None,
     advertise: Annotated[
         str | None,
-        daemon_flag("--advertise", "HOST", "The host that the node is listed under, and that gangs dial."),
+        daemon_flag(
+            "--advertise",
+            "HOST[:PORT]",
+            "Where other nodes reach this one. PORT stands in for its data port.",
+        ),
+    ] = None,
+    data_host: Annotated[
+        str | None,
+        daemon_flag(
+            "--data-host",
+            "HOST",
+            "Where the data port listens. [default: loopback if the cluster is there, else everywhere]",
+        ),
     ] = None,
     data_port: Annotated[
         int,
-        daemon_flag("--data-port", "PORT", "The node's own port, on loopback. 0 picks a free one.", 0, 65535),
+        daemon_flag("--data-port", "PORT", "Other nodes read partitions here. 0 picks a free one.", 0, 65535),
     ] = 0,
     port_range: Annotated[
         str, daemon_flag("--port-range", "A-B", "The ports that gangs may be given as MASTER_PORT.")
@@ -163,6 +173,7 @@ def taskmanager(
     from slotyard.daemon import run_daemon
     from slotyard.wire.checks import check_gpu_type, check_name, check_resources, check_word
     from slotyard.wire.v1 import jobs_pb2
+    from taskmanager.data_port import Addresses
     from taskmanager.main import Settings, serve
     from taskmanager.ports import parse_port_range
 
@@ -184,7 +195,8 @@ def taskmanager(
         raise InvalidRequest(f"--enforcement: {enforcement[:140]!r} is not one of auto, cgroups and watchdog")
     if gpu_part is not None:
         _keep_to_part(gpu_part, gpus)
-    _check_host(advertise, "--advertise")
+    _check_host(data_host, "--data-host")
+    addresses = Addresses((data_host or "").strip("[]"), data_port, *_advertised(advertise))
     if (limit := parse_size(log_limit, "--log-limit")) < limits.MIB // 4:
         raise InvalidRequest("--log-limit must be at least 256Ki")
     offer = {
@@ -198,8 +210,7 @@ def taskmanager(
         directory,
         Resources(offer | named),
         labels,
-        advertise,
-        data_port,
+        addresses,
         ports,
         limit,
         access,
@@ -218,6 +229,9 @@ def health(
             metavar="PORT", min=1, max=65535, help="Check the TaskManager on this machine that has this port."
         ),
     ] = None,
+    data_host: Annotated[
+        str, daemon_flag("--data-host", "HOST", "The address that the TaskManager listens on, if not this.")
+    ] = "127.0.0.1",
     access: AccessFile = None,
     address: Address = None,
     debug: Debug = False,
@@ -226,21 +240,13 @@ def health(
 
     Example: slotyard health --data-port 7071
     """
-    import grpc
-    from grpc_health.v1 import health_pb2, health_pb2_grpc
+    from slotyard.wire.health import check_data_port, check_health
 
-    from slotyard.wire import channels
-
-    target = Access(f"127.0.0.1:{data_port}", "") if data_port else find_access(access, address)
-    with channels.open_channel(target) as channel:
-        try:
-            answer = health_pb2_grpc.HealthStub(channel).Check(
-                health_pb2.HealthCheckRequest(), timeout=_HEALTH_SECONDS
-            )
-        except grpc.RpcError as error:
-            raise channels.to_error(error, target.address) from None
-    if answer.status != health_pb2.HealthCheckResponse.SERVING:
-        raise ClusterUnavailable(f"the TaskManager at {target.address} is not connected to a JobManager")
+    _check_host(data_host, "--data-host")
+    if data_port:
+        check_data_port(data_host.strip("[]"), data_port)
+    else:
+        check_health(find_access(access, address))
     print("healthy")
 
 
@@ -262,6 +268,18 @@ def _keep_to_part(part: str, each: int | None) -> None:
     if not match or not 1 <= int(match[1]) <= int(match[2]):
         raise InvalidRequest(f"--gpu-part: {part[:140]!r} is not like 2/3")
     os.environ[VISIBLE] = ",".join(part_of_gpus(int(match[1]) - 1, int(match[2]), each))
+
+
+def _advertised(text: str | None) -> tuple[str, int]:
+    """A host, and a port or 0."""
+    if text and re.fullmatch(r"([^:]*|\[.*\]):[^:]*", text):
+        host, port = split_address(text, "--advertise")
+    else:
+        _check_host(text, "--advertise")
+        host, port = (text or "").strip("[]"), 0
+    if host in ("0.0.0.0", "::"):
+        raise InvalidRequest(f"--advertise: no other node can dial {host}; to listen there, use --data-host")
+    return host, port
 
 
 def _check_host(host: str | None, flag: str) -> None:

@@ -14,6 +14,7 @@ from slotyard.wire import channels
 from slotyard.wire.access import Access
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.v1 import taskmanagers_pb2_grpc
+from taskmanager.data_port import DataPort
 from taskmanager.ports import address_towards
 from taskmanager.slots import Slots
 from taskmanager.uplink import Uplink
@@ -30,10 +31,10 @@ class Connection:
         self,
         find_access: Callable[[], Access],
         registration: pb.RegisterTaskManagerRequest,
-        advertise: str | None,
+        advertise: str,
         slots: Slots,
         uplink: Uplink,
-        on_change: Callable[[bool], None],
+        data_port: DataPort,
     ) -> None:
         self.connected = False
         self.leaving = False
@@ -42,7 +43,7 @@ class Connection:
         self._advertise = advertise
         self._slots = slots
         self._uplink = uplink
-        self._on_change = on_change
+        self._data_port = data_port
         self._instance = ("", "")
         self._follows = 0
         self._unanswered_heartbeats = 0
@@ -73,6 +74,9 @@ class Connection:
 
     async def _attempt(self, access: Access) -> None:
         metadata = channels.metadata(access)
+        location, found = self._registration.location, await self._data_port.locate(access)
+        location.address, location.data_port = found.address, found.data_port
+        location.certificate = found.certificate
         async with channels.open_aio_channel(access) as channel:
             stub: taskmanagers_pb2_grpc.TaskManagersAsyncStub = taskmanagers_pb2_grpc.TaskManagersStub(
                 channel
@@ -99,7 +103,7 @@ class Connection:
                 log.warning("ending_stale_slots", slots=len(self._slots.allocations))
             await self._slots.discard()
             self._instance, self._slots.journal_id = (terms.journal_id, terms.instance_id), terms.journal_id
-        self._slots.address = (self._advertise or await address_towards(access.address)).strip("[]")
+        self._slots.address = self._advertise or await address_towards(access.address)
         self._uplink.use(access)
         self._follows = self._unanswered_heartbeats = 0
         self._slots.open_account()
@@ -125,7 +129,9 @@ class Connection:
     ) -> None:
         outbox = self._slots.outbox
         hello: pb.Hello | None = pb.Hello(
-            instance_id=terms.instance_id, stored_jobs=self._slots.stored_jobs()
+            instance_id=terms.instance_id,
+            stored_jobs=self._slots.stored_jobs(),
+            partition_jobs=self._slots.partition_jobs(),
         )
         while True:
             while outbox:
@@ -147,4 +153,4 @@ class Connection:
 
     def _set_connected(self, connected: bool) -> None:
         self.connected = connected
-        self._on_change(connected)
+        self._data_port.set_connected(connected)

@@ -50,7 +50,8 @@ class Keepers:
         """Has a keeper forked. If that fails, the caller sees the other ends of its sockets close."""
         for _ in range(2):
             try:
-                socket.send_fds((self._parent or self._start_parent())[1], [b"k"], descriptors)
+                _, requests = self._parent or self._start_parent()
+                socket.send_fds(requests, [bytes([len(descriptors)])], descriptors)
                 return
             except OSError as error:
                 log.warning("keeper_parent_lost", cause=error.strerror)

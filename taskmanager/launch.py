@@ -7,10 +7,12 @@ from pathlib import Path
 from typing import Final
 
 from slotyard.resources import MEMORY, VCORE, Resources
+from slotyard.runner.channel import DataflowSlot
 from slotyard.signals import parse_signal
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import taskmanagers_pb2
 from slotyard.wire.values import resources_from_wire, seconds_of, unescape
+from taskmanager.data.store import PartitionStore
 from taskmanager.job_files import JobFiles
 from taskmanager.keeper.messages import CgroupFiles, Launch, Python
 
@@ -35,6 +37,7 @@ class NodeFacts:
     slots_directory: Path
     log_limit: int
     has_gpus: bool
+    partitions: PartitionStore
 
 
 def make_launch(
@@ -45,18 +48,7 @@ def make_launch(
     files: JobFiles,
     node: NodeFacts,
 ) -> Launch:
-    surroundings, ending, calls = vertex.surroundings, vertex.ending, vertex.calls
-    python = None
-    if vertex.HasField("calls"):
-        path = [unescape(entry) for entry in calls.path]
-        python = Python(
-            interpreter=unescape(calls.interpreter),
-            version=calls.version,
-            path=[bytes(files.work), *path] if surroundings.upload else path,
-            directory=unescape(calls.directory),
-            blobs=bytes(files.blobs),
-            results=bytes(files.results),
-        )
+    surroundings, ending = vertex.surroundings, vertex.ending
     env = _environment(vertex, _identity(files, slot, node.name, descriptor.env))
     env |= size_variables(vertex, resources_from_wire(descriptor.granted))
     if node.has_gpus:
@@ -70,7 +62,7 @@ def make_launch(
         argv=[unescape(argument) for argument in vertex.command.argv],
         is_array=vertex.HasField("array") or vertex.HasField("gang"),
         task_count=_task_count(vertex),
-        python=python,
+        python=_python(slot, vertex, files, node) if vertex.HasField("calls") else None,
         env=env,
         directory=bytes(files.work) if surroundings.upload else unescape(surroundings.directory),
         umask=surroundings.umask if surroundings.HasField("umask") else None,
@@ -94,6 +86,28 @@ def size_variables(vertex: pb.Vertex, granted: Resources) -> dict[bytes, bytes]:
     env[b"SLOTYARD_CPUS"] = f"{granted[VCORE] / 1000:.10g}".encode()
     env[b"SLOTYARD_MEMORY"] = b"%d" % granted[MEMORY]
     return {name: value for name, value in env.items() if name.decode() not in surroundings.env}
+
+
+def _python(slot: int, vertex: pb.Vertex, files: JobFiles, node: NodeFacts) -> Python:
+    calls, dataflow = vertex.calls, None
+    if calls.dataflow:
+        partitions, directory = (
+            node.partitions.directory(files.job),
+            node.slots_directory / str(slot) / "task",
+        )
+        dataflow = DataflowSlot(
+            node.name, f"{files.journal_id}-{files.job}", bytes(partitions), bytes(directory)
+        )
+    path = [unescape(entry) for entry in calls.path]
+    return Python(
+        interpreter=unescape(calls.interpreter),
+        version=calls.version,
+        path=[bytes(files.work), *path] if vertex.surroundings.upload else path,
+        directory=unescape(calls.directory),
+        blobs=bytes(files.blobs),
+        results=bytes(files.results),
+        dataflow=dataflow,
+    )
 
 
 def _task_count(vertex: pb.Vertex) -> int:

@@ -14,15 +14,18 @@ import psutil
 import structlog
 
 from slotyard.daemon import first_to_end
+from slotyard.errors import SlotyardError
 from slotyard.files import lock_state_directory, remove_tree
 from slotyard.resources import Resources
 from slotyard.wire import PROTOCOL
-from slotyard.wire.access import find_access
+from slotyard.wire.access import Access, find_access
 from slotyard.wire.v1 import jobs_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.values import resources_to_wire
 from taskmanager.connection import Connection
-from taskmanager.data_port import DataPort
+from taskmanager.data.plane import DataPlane
+from taskmanager.data.service import DataService
+from taskmanager.data_port import Addresses, DataPort
 from taskmanager.gpus import find_gpus, watch_foreign
 from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts
@@ -44,8 +47,7 @@ class Settings:
     state_dir: Path
     offer: Resources
     labels: Mapping[str, str]
-    advertise: str | None
-    data_port: int
+    addresses: Addresses
     port_range: range
     log_limit: int
     access_file: Path | None
@@ -69,25 +71,26 @@ async def serve(settings: Settings, stop: asyncio.Event) -> None:
 
 async def _serve(settings: Settings, enforcement: Enforcement, stop: asyncio.Event) -> None:
     state_dir, gpus = settings.state_dir, find_gpus(settings.gpus, settings.gpu_type)
-    node = NodeFacts(settings.name, state_dir / "slots", settings.log_limit, bool(gpus))
-    keepers, uplink = Keepers(state_dir, enforcement.homes), Uplink()
-    await keepers.start(node.slots_directory)
-    remove_tree(node.slots_directory)
-    for private in (node.slots_directory, state_dir / "jobs"):
+    slots_directory, keepers, uplink = state_dir / "slots", Keepers(state_dir, enforcement.homes), Uplink()
+    await keepers.start(slots_directory)
+    remove_tree(slots_directory)
+    for private in (slots_directory, state_dir / "jobs"):
         private.mkdir(mode=0o700, exist_ok=True)
-    data_port = DataPort(lambda: uplink.token)
-    slots = Slots(node, state_dir / "jobs", keepers, uplink, _port_leases(settings), enforcement)
+    data = DataPlane(settings.name, state_dir / "partitions", lambda: uplink.token)
+    node = NodeFacts(settings.name, slots_directory, settings.log_limit, bool(gpus), data.store)
+    data_port = DataPort(settings.addresses, state_dir, DataService(data.switch), lambda: uplink.token)
+    slots = Slots(node, state_dir / "jobs", keepers, uplink, _port_leases(settings), enforcement, data)
     try:
-        port = await data_port.start(settings.data_port, state_dir / "data-port")
+        await data_port.listen(_access_so_far(settings))
         connection = Connection(
             lambda: find_access(settings.access_file, settings.address),
-            _registration(settings, port, gpus, enforcement.name),
-            settings.advertise,
+            _registration(settings, gpus, enforcement.name),
+            settings.addresses.advertised_host,
             slots,
             uplink,
-            data_port.set_connected,
+            data_port,
         )
-        log.info("taskmanager_started", node=settings.name, offer=str(settings.offer), data_port=port)
+        log.info("taskmanager_started", node=node.name, offer=str(settings.offer), data_port=data_port.port)
         await first_to_end(
             connection.run(),
             slots.until_failure(),
@@ -98,7 +101,15 @@ async def _serve(settings: Settings, enforcement: Enforcement, stop: asyncio.Eve
         await slots.close()
         await uplink.close()
         await data_port.stop()
+        await data.close()
         keepers.close()
+
+
+def _access_so_far(settings: Settings) -> Access | None:
+    try:
+        return find_access(settings.access_file, settings.address)
+    except SlotyardError:
+        return None  # The connection waits for the file, or says what is wrong with it.
 
 
 def _port_leases(settings: Settings) -> PortLeases:
@@ -122,7 +133,7 @@ async def _leave_when(stop: asyncio.Event, slots: Slots, connection: Connection)
 
 
 def _registration(
-    settings: Settings, data_port: int, gpus: Sequence[jobs_pb2.Gpu], enforcement: str
+    settings: Settings, gpus: Sequence[jobs_pb2.Gpu], enforcement: str
 ) -> pb.RegisterTaskManagerRequest:
     # The kernel's host name, and no look-up: a resolver can be slow, wrong or outside the cluster.
     fqdn, memory = socket.gethostname(), psutil.virtual_memory()
@@ -130,10 +141,8 @@ def _registration(
         protocol=PROTOCOL,
         location=pb.Location(
             resource_id=settings.name,
-            fqdn=settings.advertise or fqdn,
+            fqdn=settings.addresses.advertised_host or fqdn,
             host=fqdn.partition(".")[0],
-            address=settings.advertise or fqdn,
-            data_port=data_port,
         ),
         hardware=jobs_pb2.Hardware(
             cpu_cores=os.cpu_count() or 0,

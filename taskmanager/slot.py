@@ -44,6 +44,7 @@ class Slot:
         guard: Guard,
         keepers: Keepers,
         outbox: Outbox,
+        data_link: Callable[[], asyncio.Protocol] | None,
     ) -> None:
         self.id = launch.slot
         self.files = files
@@ -54,6 +55,7 @@ class Slot:
         self._time_limit = time_limit
         self._keepers = keepers
         self._outbox = outbox
+        self._data_link = data_link
         self._loop = asyncio.get_running_loop()
         self._tasks = SlotTasks()
         self._worker: Worker | None = None
@@ -74,6 +76,10 @@ class Slot:
     @property
     def keeper_pid(self) -> int | None:
         return self._worker.keeper_pid if self._worker else None
+
+    @property
+    def runs_dataflow(self) -> bool:
+        return self._data_link is not None
 
     @property
     def busy_since(self) -> float | None:
@@ -171,7 +177,7 @@ class Slot:
             await self.guard.prepare()
             if self._tasks.state is not SlotState.ACTIVE:
                 return
-            await worker.start(self._launch)
+            await worker.start(self._launch, self._data_link)
         except (SlotyardError, OSError) as error:
             self._stager.fail(
                 lambda blobs: True, f"node {self._launch.node} cannot prepare the task: {error}"

@@ -15,6 +15,8 @@ from slotyard.states import Reason
 from slotyard.wire.v1 import calls_pb2, jobs_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from slotyard.wire.values import resources_from_wire, resources_to_wire, seconds_of
+from taskmanager.data.plane import DataPlane
+from taskmanager.data.runner_link import RunnerLink
 from taskmanager.job_files import JobFiles
 from taskmanager.keepers import Keepers
 from taskmanager.launch import NodeFacts, make_launch, size_variables
@@ -42,12 +44,14 @@ class Slots:
         uplink: Uplink,
         ports: PortLeases,
         enforcement: Enforcement,
+        data: DataPlane,
     ) -> None:
         self.outbox = Outbox()
         self.journal_id = ""
         self.address = ""
         """Where other nodes reach this one."""
         self._ports = ports
+        self._data = data
         self._node = node
         self._jobs_root = jobs_root
         self._keepers = keepers
@@ -84,6 +88,9 @@ class Slots:
             return [int(name) for name in os.listdir(self._jobs_root / self.journal_id) if name.isdecimal()]
         return []
 
+    def partition_jobs(self) -> list[int]:
+        return self._data.store.jobs()
+
     def open_account(self) -> None:
         self.outbox.start_over([slot.held() for slot in self._slots.values()], self._foreign_gpus)
         for slot in self._slots.values():
@@ -112,10 +119,16 @@ class Slots:
                 self._spawn(self._deliver_logs(instruction.fetch_logs))
             case "forget_job":
                 self._spawn(asyncio.to_thread(remove_tree, self._job_directory(instruction.forget_job)))
+                self._release_partitions(pb.ReleasePartitions(job=instruction.forget_job, all=True))
+            case "peer":
+                self._data.peers.learn(instruction.peer)
+            case "release_partitions":
+                self._release_partitions(instruction.release_partitions)
 
     async def discard(self) -> None:
         """Kills everything and reports none of it: the JobManager has given these slots up."""
         await self._release_all(at_once=True)
+        await self._data.store.clear()
         self._ports.release_all()
         self.outbox.clear()
 
@@ -148,6 +161,14 @@ class Slots:
         )
         self.outbox.put(pb.ReportItem(slot_resized=answer))
 
+    def _release_partitions(self, release: pb.ReleasePartitions) -> None:
+        store = self._data.store
+        if not release.all:
+            partitions = list(zip(release.edges, release.indexes, release.attempts, strict=True))
+            self._spawn(asyncio.to_thread(store.delete, release.job, partitions))
+        elif aside := store.set_aside(release.job):
+            self._spawn(asyncio.to_thread(remove_tree, aside))
+
     def _lease_port(self, allocation: int) -> pb.PortLeased:
         try:
             port = self._ports.lease(allocation)
@@ -168,6 +189,8 @@ class Slots:
             slot = self._open(submit.allocation, submit.slot)
         if slot is None:
             return  # It has been freed or declined, and the report of that returns these tasks.
+        if slot.runs_dataflow:
+            self._data.store.admit(slot.files.job)
         callees = [
             Callee(each.code, each.blobs[:]) for each in map(calls_pb2.Callee.FromString, submit.callees)
         ]
@@ -192,8 +215,9 @@ class Slots:
         )
         guard = Guard(enforcer, resources_from_wire(descriptor.granted), terms)
         time_limit = descriptor.time_limit or seconds_of(vertex.ending.time_limit)
+        link = partial(RunnerLink, self._data.switch, job) if vertex.calls.dataflow else None
         slot = self._slots[allocation] = Slot(
-            launch, vertex.surroundings.upload, time_limit, files, guard, self._keepers, self.outbox
+            launch, vertex.surroundings.upload, time_limit, files, guard, self._keepers, self.outbox, link
         )
         self._spawn(self._run(slot))
         return slot
@@ -211,6 +235,7 @@ class Slots:
         self._emptied.set()
         slot.files.slots -= 1
         if not slot.files.slots:
+            self._data.store.drop_if_empty(slot.files.job)
             await self._files.pop(slot.files.job).close()
 
     async def _release_all(self, at_once: bool) -> None:

@@ -39,8 +39,9 @@ class Worker(asyncio.Protocol):
         self._keeper_gone = asyncio.Event()
         self._pid: int | None = None
         self._goodbye: Goodbye | None = None
+        self._data: asyncio.Transport | None = None
 
-    async def start(self, launch: Launch) -> None:
+    async def start(self, launch: Launch, data_link: Callable[[], asyncio.Protocol] | None) -> None:
         self._grace = launch.grace
         with ExitStack() as theirs, ExitStack() as ours:
             control, their_control = socket.socketpair()
@@ -56,12 +57,17 @@ class Worker(asyncio.Protocol):
             self._issue: int | None = issue
             os.set_blocking(self._tickets, False)
             os.set_blocking(self._outcomes, False)
-            self._keepers.request(
-                [their_control.fileno(), their_tasks.fileno(), self._tickets, their_outcomes]
-            )
+            passed = [their_control.fileno(), their_tasks.fileno(), self._tickets, their_outcomes]
+            if data_link:
+                data, their_data = socket.socketpair()
+                ours.enter_context(data)
+                passed.append(theirs.enter_context(their_data).fileno())
+            self._keepers.request(passed)
             ours.pop_all()
         self._control, _ = await self._loop.create_unix_connection(lambda: self, sock=control)
         self._tasks, _ = await self._loop.create_unix_connection(asyncio.Protocol, sock=tasks)
+        if data_link:
+            self._data, _ = await self._loop.create_unix_connection(data_link, sock=data)
         self._loop.add_reader(self._outcomes, self.collect)
         self._order(launch)
 
@@ -158,6 +164,8 @@ class Worker(asyncio.Protocol):
             pass
         self._stop_listening()
         self._tasks.abort()
+        if self._data:
+            self._data.abort()
         self.dismiss()
         unclaimed = self.drain()
         os.close(self._tickets)

@@ -14,7 +14,7 @@ from typing import Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-VERSION: Final = 2
+VERSION: Final = 3
 TICKET: Final = struct.Struct("=I")
 TICKET_MASK: Final = 0xFFFFFFFF
 _LENGTH: Final = struct.Struct("=I")
@@ -65,6 +65,25 @@ class Outcome(msgspec.Struct, array_like=True, gc=False):
     value: bytes = b""
     detail: Detail | None = None
     usage: Usage | None = None
+
+
+class DataflowSlot(msgspec.Struct):
+    """What a dataflow's runner is told at its start."""
+
+    node: str
+    run: str
+    """Names the job among those of all clusters."""
+    partitions: bytes
+    """The directory in which the TaskManager keeps the job's blocking partitions."""
+    directory: bytes
+    """For one task's unfinished files. It is on the same file system."""
+
+    def as_argument(self) -> bytes:
+        return msgspec.json.encode(self)
+
+    @staticmethod
+    def from_argument(argument: str) -> "DataflowSlot":
+        return msgspec.json.decode(os.fsencode(argument), type=DataflowSlot)
 
 
 _encode: Final = msgspec.msgpack.Encoder().encode

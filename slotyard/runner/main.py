@@ -1,4 +1,4 @@
-"""A runner: claims an Executor's calls one by one, and runs them."""
+"""A runner: claims an Executor's calls one by one and runs them, or hands over to a dataflow's runner."""
 
 import faulthandler
 import io
@@ -14,29 +14,37 @@ from slotyard import limits, processes
 from slotyard.attempt_id import attempt_number
 from slotyard.runner import channel, values
 from slotyard.runner.channel import Detail, Outcome, TaskSource, wire_text
+from slotyard.runner.endings import describe, flush_output
 from slotyard.runner.usage import SHORTEST_METERED_CALL, Meter
 from slotyard.states import Reason
 
 _FUNCTIONS_KEPT: Final = 64
 
 
-def main(version: str, blobs: str, results: str, kills_file: str, *inherited: str) -> None:
+def main(version: str, blobs: str, results: str, kills_file: str, dataflow: str, *inherited: str) -> None:
     if int(version) != channel.VERSION:
         sys.exit(
             f"{sys.executable} has a version of Slotyard that this node's cannot work with; install the "
             "same on both"
         )
     values.blob_directory = blobs
-    descriptors = channel.Descriptors(*map(int, inherited))
-    for descriptor in descriptors:
+    numbers = [int(each) for each in inherited]
+    for descriptor in numbers:
         os.set_inheritable(descriptor, False)
     processes.become_subreaper()
     # A call that crashes or is killed leaves its last lines in the log, and a crash says where it was.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)
     faulthandler.enable(all_threads=False)
+    source, meter = TaskSource(channel.Descriptors(*numbers[:3])), Meter(kills_file)
     with suppress(EOFError, ConnectionError):
-        Runner(TaskSource(descriptors), results, Meter(kills_file)).serve()
+        if dataflow:
+            from slotyard.runner.dataflow import DataflowRunner
+
+            slot = channel.DataflowSlot.from_argument(dataflow)
+            DataflowRunner(source, slot, numbers[3], blobs, results, meter).serve()
+        else:
+            Runner(source, results, meter).serve()
 
 
 class Runner:
@@ -65,7 +73,7 @@ class Runner:
                 value, detail = self._failure(broken, Reason.LAUNCH_FAILED, "the initializer raised ")
             else:
                 value, detail = self._call(source.batch.codes[code], arguments)
-            _flush_output()
+            flush_output()
             if os.getpid() != pid:
                 os._exit(0)  # The call forked, and this is the child.
             outcome = Outcome(ticket, started, monotonic(), value, detail)
@@ -146,18 +154,10 @@ class Runner:
             return blob.finish()
 
     def _failure(self, error: BaseException, reason: Reason, prefix: str = "") -> tuple[bytes, Detail]:
-        import traceback
-
         from slotyard.runner import failures
 
-        if type(error) is ModuleNotFoundError and "(on node " not in str(error):
-            where = f"on node {os.environ.get('SLOTYARD_NODE')}, in {sys.executable}"
-            error.msg = f"{error.msg} ({where}); install it there, or ship local code with upload=True"
-            error.args = (error.msg,)
-        described = traceback.TracebackException.from_exception(error)
-        text = wire_text("".join(described.format()), sys.maxsize)[-limits.STDERR_TAIL_BYTES :]
-        headline = next((line for line in described.format_exception_only() if not line.startswith(" ")), "")
-        detail = Detail(reason, wire_text(prefix + headline.strip(), 300), stderr=text)
+        headline, traceback = describe(error)
+        detail = Detail(reason, wire_text(prefix + headline, 300), stderr=traceback)
         try:
             value = failures.dumps(error)
             if len(value) > limits.INLINE_BYTES:
@@ -165,11 +165,3 @@ class Runner:
         except BaseException:
             value = b""  # The client raises CallFailed, with the description above.
         return value, detail
-
-
-def _flush_output() -> None:
-    try:
-        sys.stdout.flush()
-        sys.stderr.flush()
-    except (AttributeError, OSError, ValueError):
-        pass  # The call has closed or replaced them.

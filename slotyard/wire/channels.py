@@ -1,5 +1,6 @@
 """How connections to a JobManager are made, and what its status codes mean to Python."""
 
+from collections.abc import Sequence
 from typing import Final
 
 import grpc
@@ -16,7 +17,7 @@ from slotyard.errors import (
 from slotyard.wire.access import Access, is_loopback, split_address
 
 TLS_NAME: Final = "slotyard-jobmanager"
-"""The name in every JobManager's certificate. Clients trust that one certificate, so any address works."""
+"""The name in every daemon's certificate. Clients trust that one certificate, so any address works."""
 
 Options = list[tuple[str, int | str]]
 Metadata = tuple[tuple[str, str], ...]
@@ -63,8 +64,9 @@ def open_channel(access: Access) -> grpc.Channel:
     return grpc.insecure_channel(f"dns:///{access.address}", options)
 
 
-def open_aio_channel(access: Access) -> grpc.aio.Channel:
+def open_aio_channel(access: Access, overrides: Sequence[tuple[str, int | str]] = ()) -> grpc.aio.Channel:
     credentials, options = _settings(access)
+    options = list(dict([*options, *overrides]).items())
     if credentials:
         return grpc.aio.secure_channel(f"dns:///{access.address}", credentials, options)
     return grpc.aio.insecure_channel(f"dns:///{access.address}", options)

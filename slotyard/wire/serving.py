@@ -1,14 +1,18 @@
-"""A gRPC server on which every call but a health check needs the token."""
+"""A gRPC server on which every call but a health check needs the token, and its certificate."""
 
 import hmac
+import ipaddress
 from collections.abc import Awaitable, Callable
+from datetime import UTC, datetime
+from pathlib import Path
 from typing import TypeVar
 
 import grpc
 
 from slotyard.errors import Refused
+from slotyard.files import write_private
 from slotyard.wire.access import join_address
-from slotyard.wire.channels import SHARED_OPTIONS
+from slotyard.wire.channels import SHARED_OPTIONS, TLS_NAME
 
 _Request = TypeVar("_Request")
 _Response = TypeVar("_Response")
@@ -72,3 +76,39 @@ def listen(
             f"cannot listen on {address}: the port is in use, or the address is not this machine's\n"
             f"choose another with {flag}"
         ) from None
+
+
+def own_certificate(file: Path, host: str) -> tuple[grpc.ServerCredentials, str]:
+    """The credentials in that file, which is made if need be, and their certificate as PEM."""
+    if not file.exists():
+        write_private(file, _make_key_and_certificate(host))
+    key, marker, rest = file.read_text().partition("-----BEGIN CERTIFICATE-----")
+    return grpc.ssl_server_credentials([(key.encode(), (marker + rest).encode())]), marker + rest
+
+
+def _make_key_and_certificate(host: str) -> str:
+    # Imported here because it takes 50 ms and 10 MiB, which a cluster on loopback has no use for.
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes, serialization
+    from cryptography.hazmat.primitives.asymmetric import ec
+
+    names: list[x509.GeneralName] = []
+    for name in dict.fromkeys([TLS_NAME, "localhost", "127.0.0.1", "::1", host]):
+        try:
+            names.append(x509.IPAddress(ipaddress.ip_address(name)))
+        except ValueError:
+            names.append(x509.DNSName(name.encode("idna").decode()))
+    key = ec.generate_private_key(ec.SECP256R1())
+    subject = x509.Name([x509.NameAttribute(x509.NameOID.COMMON_NAME, TLS_NAME)])
+    certificate = (
+        x509.CertificateBuilder(subject, subject, key.public_key(), x509.random_serial_number())
+        # It is pinned, not issued, so dates would add nothing but failures on nodes with wrong clocks.
+        .not_valid_before(datetime(2000, 1, 1, tzinfo=UTC))
+        .not_valid_after(datetime(9999, 12, 31, tzinfo=UTC))
+        .add_extension(x509.SubjectAlternativeName(names), critical=False)
+        .add_extension(x509.BasicConstraints(ca=True, path_length=0), critical=True)
+        .sign(key, hashes.SHA256())
+    )
+    pem = serialization.Encoding.PEM
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
+    return (private + certificate.public_bytes(pem)).decode()

@@ -9,7 +9,6 @@ import traceback
 from contextlib import suppress
 
 from slotyard import processes
-from slotyard.runner.channel import Descriptors
 from taskmanager.keeper.cgroups import remove_abandoned
 from taskmanager.keeper.keeper import keep
 from taskmanager.keeper.messages import KEEPER_NAME
@@ -21,13 +20,13 @@ def main(requests: socket.socket, lock: int) -> None:
     requests.set_inheritable(False)
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while True:
-        message, descriptors, _, _ = socket.recv_fds(requests, 1, 4)
+        message, descriptors, _, _ = socket.recv_fds(requests, 1, 5)
         if not message:
             return
         try:
-            if len(descriptors) == 4 and os.fork() == 0:
+            if len(descriptors) == message[0] and os.fork() == 0:
                 requests.close()
-                _become_keeper(descriptors[0], Descriptors(*descriptors[1:]))
+                _become_keeper(descriptors[0], descriptors[1:])
         except OSError:
             traceback.print_exc()  # The slot sees its sockets close, and reports it.
         for descriptor in descriptors:
@@ -43,7 +42,7 @@ def _clear_up(cgroup_homes: list[str]) -> None:
     remove_abandoned(cgroup_homes)
 
 
-def _become_keeper(control: int, descriptors: Descriptors) -> None:
+def _become_keeper(control: int, descriptors: list[int]) -> None:
     try:
         for descriptor in (control, *descriptors):
             os.set_inheritable(descriptor, False)

@@ -16,7 +16,8 @@ from taskmanager.keeper.surroundings import Surroundings
 _ORDERS: "msgspec.msgpack.Decoder[Launch | Stop]" = msgspec.msgpack.Decoder(Launch | Stop)
 
 
-def keep(control: socket.socket, descriptors: Descriptors) -> None:
+def keep(control: socket.socket, descriptors: list[int]) -> None:
+    """After the three `Descriptors`, a dataflow's slot has its socket to the data plane."""
     # A closed socket means that the TaskManager has gone, and nobody is left to tell.
     with suppress(EOFError, ConnectionError):
         control.sendall(frame(Hello(os.getpid())))
@@ -30,7 +31,9 @@ def keep(control: socket.socket, descriptors: Descriptors) -> None:
             if launch.python:
                 goodbye = keep_runner(launch, launch.python, surroundings, supervisor, descriptors)
             else:
-                goodbye = _keep_commands(Commands(launch, surroundings, supervisor), descriptors)
+                goodbye = _keep_commands(
+                    Commands(launch, surroundings, supervisor), Descriptors(*descriptors)
+                )
         finally:
             supervisor.doorway.leave()
             surroundings.remove()

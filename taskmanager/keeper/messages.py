@@ -4,6 +4,8 @@ from typing import Final
 
 import msgspec
 
+from slotyard.runner.channel import DataflowSlot
+
 KEEPER_NAME: Final = b"slotyard-keeper"
 ALLOCATION_FILE: Final = "allocation.json"
 """In the slot's directory. The TaskManager writes it."""
@@ -29,6 +31,7 @@ class Python(msgspec.Struct):
     """Used where it exists, when the launch names no directory."""
     blobs: bytes
     results: bytes
+    dataflow: DataflowSlot | None = None
 
 
 class Launch(msgspec.Struct, tag=True):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections.abc import Sequence
 from typing import Final
 
 from slotyard.runner import channel
@@ -38,7 +39,7 @@ def keep_runner(
     python: Python,
     surroundings: Surroundings,
     supervisor: Supervisor,
-    descriptors: channel.Descriptors,
+    descriptors: Sequence[int],
 ) -> Goodbye:
     try:
         interpreter = _choose_interpreter(python, launch.node)
@@ -49,6 +50,7 @@ def keep_runner(
     lent = map(os.fsencode, sys.path) if python.version == _OWN_VERSION else ()
     argv = [interpreter, b"-c", _BOOT, python.version.encode(), b"\n".join(python.path), b"\n".join(lent)]
     argv += [b"%d" % channel.VERSION, python.blobs, python.results, os.fsencode(launch.cgroups.kills)]
+    argv.append(python.dataflow.as_argument() if python.dataflow else b"")
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
         argv.append(b"%d" % descriptor)
@@ -56,6 +58,8 @@ def keep_runner(
         pid = supervisor.spawn(interpreter, argv, surroundings.env)
     except OSError as error:
         return Goodbye(launch_error=f"node {launch.node} cannot run {shown(interpreter)}: {error.strerror}")
+    for descriptor in descriptors[3:]:
+        os.close(descriptor)  # Its channels break as soon as the runner has gone.
     status = supervisor.watch(pid, None, output).status
     output.close()
     return Goodbye(status, output.stderr_tail)
