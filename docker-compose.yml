@@ -43,7 +43,8 @@ services:
       <<: *health
       test: [CMD, slotyard, health]
 
-  # A node is named after its host, and keeps its tasks' logs in its own volume.
+  # A node is named after its host, and keeps its tasks' logs and partitions in its own volume. The nodes
+  # read each other's partitions on port 7071, over TLS.
   taskmanager-1:
     <<: *taskmanager
     hostname: taskmanager-1

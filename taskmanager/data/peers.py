@@ -68,7 +68,9 @@ class Peers:
             async with channels.open_aio_channel(access := self._access(name), _OPTIONS) as channel:
                 stream = await self._dial(name, channel, access)
                 try:
-                    await first_to_end(_receive(stream, upstream), _send(stream, pile), _until_idle(upstream))
+                    await first_to_end(
+                        _receive(stream, upstream), _send(stream, pile), self._until_idle(name, upstream)
+                    )
                 except (grpc.RpcError, asyncio.InvalidStateError, ValueError) as error:
                     message += f" at {access.address}: {_cause(error)}"
                 finally:
@@ -78,9 +80,18 @@ class Peers:
         finally:
             self._give_up(name, upstream, message)
 
-    def _give_up(self, name: str, upstream: Upstream, message: str) -> None:
+    async def _until_idle(self, name: str, upstream: Upstream) -> None:
+        await asyncio.sleep(_IDLE_SECONDS)
+        while upstream.channels:  # noqa: ASYNC110 (a look now and then is all that it takes)
+            await asyncio.sleep(_IDLE_SECONDS)
+        self._retire(name, upstream)  # At once, so that no new channel joins a stream that is closing.
+
+    def _retire(self, name: str, upstream: Upstream) -> None:
         if self._upstreams.get(name) is upstream:
             del self._upstreams[name]
+
+    def _give_up(self, name: str, upstream: Upstream, message: str) -> None:
+        self._retire(name, upstream)
         if upstream.channels:
             log.warning("peer_unreachable", peer=name, cause=message.partition("\n")[0])
             upstream.fail(message)
@@ -130,12 +141,6 @@ async def _receive(stream: _Stream, upstream: Upstream) -> None:
 async def _send(stream: _Stream, pile: Pile[tuple[int, Request]]) -> None:
     while True:
         await stream.write(requests_to_wire(await pile.take()))
-
-
-async def _until_idle(upstream: Upstream) -> None:
-    await asyncio.sleep(_IDLE_SECONDS)
-    while upstream.channels:  # noqa: ASYNC110 (a look now and then is all that it takes)
-        await asyncio.sleep(_IDLE_SECONDS)
 
 
 def _cause(error: Exception) -> str:

@@ -33,7 +33,7 @@ def every_method():
         f"slotyard.v1.{name}" for name in ("Jobs", "TaskManagers", "Queues", "Manifests", "Shim", "Resizes")
     }
     assert own | {"si.v1.Scheduler"} <= {method.split("/")[1] for method in methods}
-    assert "/slotyard.v1.Jobs/ResizeJob" in methods
+    assert {"/slotyard.v1.Jobs/ResizeJob", "/slotyard.v1.Data/Exchange"} <= set(methods)
     return methods
 
 

@@ -5,7 +5,7 @@ side sends no more than that, so every hop can always take what arrives, and a s
 other. A consumer pauses a channel by granting it nothing.
 """
 
-from typing import Final
+from typing import Annotated, Final
 
 import msgspec
 
@@ -13,6 +13,10 @@ from slotyard import limits
 
 MOST_CREDIT: Final = 4 * limits.MIB
 """What one channel may have outstanding."""
+
+_Small = Annotated[int, msgspec.Meta(ge=0, lt=1 << 31)]
+_Attempt = Annotated[int, msgspec.Meta(ge=0)]
+"""Checked as they are decoded, since one runner's bad number must not break a stream that jobs share."""
 
 PartitionId = tuple[int, int, int]
 """Edge, producer's index, and attempt id."""
@@ -23,12 +27,12 @@ class Open(msgspec.Struct, tag=0, array_like=True, gc=False):
 
     channel: int
     node: str
-    edge: int
+    edge: _Small
     pipelined: bool
-    indexes: list[int]
-    attempts: list[int]
-    start: int
-    stop: int
+    indexes: list[_Small]
+    attempts: list[_Attempt]
+    start: _Small
+    stop: _Small
     credit: int
 
 
@@ -55,7 +59,7 @@ class Broken(msgspec.Struct, tag=4, array_like=True, gc=False):
 
     channel: int
     message: str
-    missing: int | None = None
+    missing: _Small | None = None
     """The index of a blocking partition that cannot be read."""
 
 
