@@ -82,11 +82,11 @@ def find_layout(text: TextFile, options: Options) -> Layout | None:
     lines = islice(lines_of(text.blocks(0, text.size)), options.skip_lines, None)
     delimiter, above = options.delimiter, options.skip_lines
     for line in lines:
+        # Spreadsheets save a blank row as its delimiters. With no header, that is a row like any other.
+        filler = f"{options.quote or ''}{delimiter or DELIMITERS}" if options.header else ""
         if declared := _DECLARED.fullmatch(line):
             delimiter = delimiter or declared[1]
-        elif line.strip(f" \r\n{options.quote or ''}{delimiter or DELIMITERS}"):
-            break
-        elif not options.header and line.strip(" \r\n"):
+        elif line.strip(f" \r\n{filler}"):
             break
         above += 1
     else:
@@ -95,7 +95,7 @@ def find_layout(text: TextFile, options: Options) -> Layout | None:
     dialect = Dialect(delimiter or _choose_delimiter(text, above, sample, options), options.quote)
     if not options.header:
         return Layout(dialect, options.names or (), above)
-    if dialect.delimiter != " " and 0 < line.count(dialect.delimiter) and _is_spaced(line, dialect):
+    if dialect.delimiter != " " and _is_spaced(line, dialect):
         dialect = replace(dialect, spaced=True)
     reader = dialect.reader(chain(sample, lines))
     try:

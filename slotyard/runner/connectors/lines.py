@@ -132,7 +132,7 @@ class TextFile:
                     offset - len(error.object) + error.start,
                     1,
                     f"byte 0x{error.object[error.start]:02x} is not valid {self._encoding}\n"
-                    'name the file\'s encoding, as in encoding="cp1252" or "latin-1", or pass errors="replace"',
+                    'name its encoding, as in encoding="cp1252" or "latin-1", or pass errors="replace"',
                 ) from None
             yield text
             if not data:

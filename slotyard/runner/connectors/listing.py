@@ -110,7 +110,7 @@ class Inputs:
         if os.path.lexists(self.path(os.path.join(directory, part))):
             names = [part]
         elif _WILDCARD.search(part):
-            names = fnmatch.filter(os.listdir(self.path(directory)), part)
+            names = fnmatch.filter((entry.name for entry in _entries(self.path(directory))), part)
             names = [name for name in names if part.startswith(".") or not name.startswith(".")]
         else:
             names = []
@@ -122,17 +122,17 @@ class Inputs:
             yield name
             return
         for directory in self._directories(name, "._"):
-            for entry in list(os.scandir(self.path(directory))):
+            for entry in _entries(self.path(directory)):
                 if entry.name[0] not in "._" and not entry.is_dir():
                     yield os.path.join(directory, entry.name)
 
     def _directories(self, top: str, hidden: str, above: tuple[str, ...] = ()) -> Iterator[str]:
-        """`top` and those below it. Links are followed, unless they lead back up."""
+        """`top` and those below it. Links are followed, but not round a loop."""
         real = os.path.realpath(self.path(top))
         if real in above:
             return
         yield top
-        for entry in list(os.scandir(self.path(top))):
+        for entry in _entries(self.path(top)):
             if entry.name[0] not in hidden and entry.is_dir():
                 yield from self._directories(os.path.join(top, entry.name), hidden, (*above, real))
 
@@ -144,3 +144,13 @@ class Inputs:
                 "save it to a file first"
             )
         return File(name, status.st_size, status.st_mtime_ns)
+
+
+def _entries(directory: str) -> list[os.DirEntry[str]]:
+    """Leaves out links to the directory itself or to one above it."""
+    here = os.path.join(os.path.realpath(directory), "")
+    return [
+        entry
+        for entry in os.scandir(directory)
+        if not (entry.is_symlink() and here.startswith(os.path.join(os.path.realpath(entry), "")))
+    ]

@@ -24,12 +24,12 @@ def repeated(names: Sequence[str]) -> str | None:
 
 
 class Table:
-    """Has the columns that it is given, which a record may lack, or else exactly those of its first record."""
+    """Has the given columns, which a record may lack, or else exactly those of its first record."""
 
     def __init__(self, columns: tuple[str, ...] | None) -> None:
         self._given = columns is not None
         self._keys: tuple[object, ...] = columns or ()
-        self._known = frozenset(self._keys)
+        self._known: frozenset[object] = frozenset(self._keys)
         self._width = len(self._keys)
 
     @property

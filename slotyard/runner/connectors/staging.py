@@ -140,7 +140,7 @@ class FileSink(ABC):
             raise OperatorFailed(f"two sinks of this flow write to {self.label}\ngive each its own directory")
         if not self._overwrite:
             raise OperatorFailed(
-                f"another job is writing to {self.label}, or was lost while it did and left {STAGING}{other}\n"
+                f"another job is writing to {self.label}, or was lost and left {STAGING}{other}\n"
                 "choose another directory, or pass overwrite=True to take this one over"
             )
         if self._end_claim(other):
