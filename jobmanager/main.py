@@ -89,5 +89,5 @@ async def _recover(runtime: Runtime) -> None:
         dispatcher.restore_node(instance, registration, runtime.now())
     dispatcher.home_shim.restore(applications, allocations)
     for stored in jobs:
-        dispatcher.restore_job(plan_stored(stored.spec, stored.summary.label), stored, runtime.now())
+        dispatcher.restore_job(plan_stored(stored.spec, stored.summary), stored, runtime.now())
     runtime.kick()

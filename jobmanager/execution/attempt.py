@@ -66,12 +66,11 @@ class EndedAttempt(NamedTuple):
     """An attempt as the journal keeps it."""
 
     job: int
-    vertex: int
     subtask: int
     number: int
     state: str
     final: bool
-    """No other attempt follows."""
+    """No other attempt follows, so its outcome counts."""
     node: str
     reason: str
     message: str
@@ -83,3 +82,5 @@ class EndedAttempt(NamedTuple):
     cpu_seconds: float | None = None
     next_memory: int = 0
     """What the next attempt is to have, where that is more than the job asks for."""
+    value: bytes = b""
+    """What a dataflow's task has produced."""

@@ -1,7 +1,8 @@
 """A job's failed tasks, grouped by cause."""
 
 import re
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Final
 
 from slotyard.states import Reason
@@ -17,21 +18,23 @@ class FailureGroup:
     message: str
     node: str
     stderr: str
+    vertex: str = ""
     count: int = 0
     indexes: list[int] = field(default_factory=list)
 
 
 class Failures:
-    def __init__(self) -> None:
-        self._groups: dict[tuple[str, str], FailureGroup] = {}
+    def __init__(self, groups: Iterable[FailureGroup] = ()) -> None:
+        self._groups = {(each.vertex, each.reason, each.message): each for each in groups}
 
-    def add(self, index: int, reason: str, message: str, node: str, stderr: str) -> None:
+    def add(self, vertex: str, index: int, reason: str, message: str, node: str, stderr: str) -> None:
         # Every uncaught Python exception exits with 1, so its type tells the causes apart.
         if reason == Reason.EXIT_CODE and (raised := _EXCEPTION.match(stderr.rstrip().rpartition("\n")[2])):
             message = f"{message} ({raised[0]})"
-        if (reason, message) not in self._groups and len(self._groups) >= _GROUPS:
+        if (vertex, reason, message) not in self._groups and len(self._groups) >= _GROUPS:
             message = "other causes"
-        group = self._groups.setdefault((reason, message), FailureGroup(reason, message, node, stderr))
+        new = FailureGroup(reason, message, node, stderr, vertex)
+        group = self._groups.setdefault((vertex, reason, message), new)
         group.count += 1
         if len(group.indexes) < _INDEXES:
             group.indexes.append(index)
@@ -39,6 +42,6 @@ class Failures:
     def groups(self) -> list[FailureGroup]:
         """Copies, most frequent first."""
         return [
-            FailureGroup(each.reason, each.message, each.node, each.stderr, each.count, each.indexes[:])
+            replace(each, indexes=each.indexes[:])
             for each in sorted(self._groups.values(), key=lambda group: -group.count)
         ]

@@ -1,16 +1,28 @@
-"""The ExecutionGraph: a job's state and its vertex. It holds state, and the scheduler decides."""
+"""The ExecutionGraph: a job's state and its vertices. It holds state, and the scheduler decides."""
 
-from collections.abc import Callable
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import groupby
 
 from jobmanager.execution import transitions
+from jobmanager.execution.attempt import Detail, EndedAttempt, Execution
 from jobmanager.execution.failures import FailureGroup, Failures
-from jobmanager.execution.plan import JobId, JobLabel, JobPlan
+from jobmanager.execution.plan import JobId, JobKind, JobLabel, JobPlan, VertexLabel
 from jobmanager.execution.vertex import ExecutionJobVertex
-from slotyard.states import JobState
+from slotyard.states import JobState, TaskState
 
 JobListener = Callable[[JobId, JobState, float], None]
 """Hears that this job entered this state at this time."""
+
+
+@dataclass(frozen=True, slots=True)
+class VertexSummary:
+    label: VertexLabel
+    tasks: dict[str, int]
+    cuts: list[int] = field(default_factory=list)
+    skipped: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,11 +35,17 @@ class JobSummary:
     state: JobState
     error: str
     timestamps: dict[str, float]
-    tasks: dict[str, int]
+    vertices: list[VertexSummary]
     failures: list[FailureGroup] = field(default_factory=list)
     node_directories: dict[str, str] = field(default_factory=dict)
     preemptions: int = 0
     last_preemption: str = ""
+    waiting_for: list[int] = field(default_factory=list)
+    restarts: int = 0
+
+    @property
+    def tasks(self) -> dict[str, int]:
+        return dict(sum((Counter(vertex.tasks) for vertex in self.vertices), Counter[str]()))
 
 
 class ExecutionGraph:
@@ -35,14 +53,49 @@ class ExecutionGraph:
         self.id = job_id
         self.queue = queue
         self.plan = plan
-        self.vertex = ExecutionJobVertex(plan.vertex, epoch, at)
+        """As it was at the start. After a resize, only each vertex's own is current."""
+        self.vertices = [ExecutionJobVertex(each, epoch, at, not plan.dataflow) for each in plan.vertices]
+        self._firsts = [each.first for each in plan.vertices]
         self.state = JobState.CREATED
         self.timestamps = {self.state: at}
         self.error = ""
         self.failures = Failures()
         self.node_directories: dict[str, str] = {}
         self.preemptions, self.last_preemption = 0, ""
+        self.waiting_for = set(plan.after | plan.after_any)
+        self.restarts = 0
         self._listeners: list[JobListener] = []
+
+    @property
+    def running(self) -> bool:
+        return self.state is JobState.RUNNING or self.state is JobState.RESTARTING
+
+    @property
+    def stopping(self) -> bool:
+        return self.state is JobState.FAILING or self.state is JobState.CANCELLING
+
+    @property
+    def unfinished(self) -> int:
+        return sum(vertex.unfinished for vertex in self.vertices)
+
+    def count(self, state: TaskState) -> int:
+        return sum(vertex.counts[state] for vertex in self.vertices)
+
+    def number_of(self, subtask: int) -> int:
+        """The position of its vertex."""
+        return max(0, bisect_right(self._firsts, subtask) - 1)
+
+    def vertex_of(self, subtask: int) -> ExecutionJobVertex:
+        return self.vertices[self.number_of(subtask)]
+
+    def transition_tasks(self, batch: Sequence[Execution], state: TaskState, at: float) -> None:
+        for vertex, executions in groupby(batch, lambda execution: self.vertex_of(execution.subtask)):
+            vertex.transition(list(executions), state, at)
+
+    def add_failure(self, subtask: int, cause: Detail | EndedAttempt, node: str) -> None:
+        plan = self.vertex_of(subtask).plan
+        name = plan.label.name if self.plan.label.kind in (JobKind.STEPS, JobKind.DATAFLOW) else ""
+        self.failures.add(name, plan.index_of(subtask), cause.reason, cause.message, node, cause.stderr)
 
     def add_listener(self, listener: JobListener) -> None:
         self._listeners.append(listener)
@@ -67,6 +120,9 @@ class ExecutionGraph:
         self.timestamps = {JobState(state): at for state, at in summary.timestamps.items()}
         self.node_directories = dict(summary.node_directories)
         self.preemptions, self.last_preemption = summary.preemptions, summary.last_preemption
+        self.waiting_for, self.restarts = set(summary.waiting_for), summary.restarts
+        for vertex, stored in zip(self.vertices, summary.vertices, strict=True):
+            vertex.cuts, vertex.skipped = stored.cuts, stored.skipped
 
     def summary(self) -> JobSummary:
         return JobSummary(
@@ -76,9 +132,19 @@ class ExecutionGraph:
             self.state,
             self.error,
             {state.value: at for state, at in self.timestamps.items()},
-            {state.value: count for state, count in self.vertex.counts.items() if count},
+            [
+                VertexSummary(
+                    vertex.plan.label,
+                    {state.value: count for state, count in vertex.counts.items() if count},
+                    vertex.cuts,
+                    vertex.skipped,
+                )
+                for vertex in self.vertices
+            ],
             self.failures.groups(),
             dict(self.node_directories),
             self.preemptions,
             self.last_preemption,
+            sorted(self.waiting_for),
+            self.restarts,
         )

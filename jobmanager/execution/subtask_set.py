@@ -6,10 +6,10 @@ from itertools import chain
 
 
 class SubtaskSet:
-    def __init__(self, count: int, without: Iterable[int] = ()) -> None:
-        """The numbers below `count`, less those of `without`, which must rise."""
-        runs, start = [], 0
-        for missing in chain(without, [count]):
+    def __init__(self, among: range, without: Iterable[int] = ()) -> None:
+        """The numbers of the range, less those of `without`, which must rise."""
+        runs, start = [], among.start
+        for missing in chain(without, [among.stop]):
             if missing > start:
                 runs.append(range(start, missing))
             start = missing + 1

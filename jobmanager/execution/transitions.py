@@ -21,7 +21,8 @@ _ENDS: Final = frozenset({Task.FINISHED, Task.FAILED, Task.CANCELED})
 
 TASK: Final[Mapping[Task, frozenset[Task]]] = {
     Task.CREATED: frozenset({Task.SCHEDULED, Task.CANCELED, Task.FAILED}),
-    Task.SCHEDULED: frozenset({Task.DEPLOYING, Task.CANCELED, Task.FAILED}),
+    # Back to CREATED when its input must be computed again.
+    Task.SCHEDULED: frozenset({Task.CREATED, Task.DEPLOYING, Task.CANCELED, Task.FAILED}),
     # Back to SCHEDULED once its node confirms that it never started. A short task ends with no word between.
     Task.DEPLOYING: _ENDS | {Task.SCHEDULED, Task.INITIALIZING, Task.RUNNING, Task.CANCELING},
     Task.INITIALIZING: _ENDS | {Task.RUNNING, Task.CANCELING},

@@ -19,13 +19,19 @@ TaskListener = Callable[[Collection[int], TaskState, float], None]
 
 
 class ExecutionJobVertex:
-    def __init__(self, plan: VertexPlan, epoch: int, at: float) -> None:
+    def __init__(self, plan: VertexPlan, epoch: int, at: float, opened: bool = True) -> None:
+        """One that is not `opened` has no subtasks yet."""
         self.plan = plan
+        self.subtasks = plan.subtasks if opened else plan.subtasks[:0]
+        self.cuts: list[int] = []
+        """Where its parallelism was decided at run time: the subpartitions that each subtask begins with."""
+        self.skipped = ""
+        """Why its untouched subtasks will never run, if something that they depend on has failed."""
         self.counts = dict.fromkeys(TaskState, 0)
         """Subtasks by the state of their latest attempt."""
         self.live: dict[int, Execution] = {}
         """By subtask, the attempts that have not ended."""
-        self.untouched = SubtaskSet(len(plan.indexes or ()))
+        self.untouched = SubtaskSet(self.subtasks)
         """Subtasks that have no Execution yet. They all share one state."""
         self.untouched_state = TaskState.CREATED
         self.counts[TaskState.CREATED] = len(self.untouched)
@@ -78,6 +84,12 @@ class ExecutionJobVertex:
         for listener in self._listeners if self.untouched else ():
             listener(self.untouched, state, at)
 
+    def open(self, count: int) -> None:
+        """Gives it this many subtasks, in CREATED."""
+        self.subtasks = self.plan.subtasks[:count]
+        self.untouched, self.untouched_state = SubtaskSet(self.subtasks), TaskState.CREATED
+        self.counts[TaskState.CREATED] = count
+
     def add_calls(self, calls: Sequence[tuple[int, bytes | None, bytes]], at: float) -> list[Execution]:
         """Gives an open vertex a subtask for each (number, arguments, callee)."""
         attempt = attempt_id(self._epoch, 0)
@@ -101,10 +113,10 @@ class ExecutionJobVertex:
     def start_over(self, number: int, ended: Mapping[int, TaskState], at: float) -> list[Execution]:
         """Gives every subtask a new attempt of this number, in CREATED, unless it has ended already."""
         assert not self.live, "an attempt has not ended"
-        attempt, subtasks = attempt_id(self._epoch, number), range(len(self.plan.indexes or ()))
-        self.untouched = SubtaskSet(0)
+        attempt = attempt_id(self._epoch, number)
+        self.untouched = SubtaskSet(range(0))
         self.counts = dict.fromkeys(TaskState, 0)
-        for subtask in subtasks:
+        for subtask in self.subtasks:
             self.counts[ended.get(subtask, TaskState.CREATED)] += 1
             if subtask not in ended:
                 self.live[subtask] = Execution(subtask, attempt, self.plan.arguments_of(subtask), b"", at)
@@ -174,9 +186,18 @@ class ExecutionJobVertex:
 
     def restore_ended(self, subtasks: Sequence[int], counts: dict[TaskState, int]) -> None:
         """Before scheduling starts: takes out the subtasks, in rising order, that the journal shows ended."""
-        self.untouched = SubtaskSet(len(self.untouched), without=subtasks)
+        self.untouched = SubtaskSet(self.subtasks, without=subtasks)
         self.counts.update(counts)
         self.counts[TaskState.CREATED] = len(self.untouched)
+
+    def restore_attempt(self, subtask: int, number: int, state: TaskState) -> Execution:
+        """Likewise for one subtask, whose latest attempt is in CREATED or has ended."""
+        self.untouched.discard(subtask)
+        execution = self._materialize(subtask)
+        execution.attempt, execution.state = attempt_id(self._epoch, number), state
+        self.counts[TaskState.CREATED] -= 1
+        self.counts[state] += 1
+        return self.live.pop(subtask) if state in ENDED else execution
 
     def _materialize(self, subtask: int) -> Execution:
         execution = self.live[subtask] = Execution(

@@ -32,6 +32,7 @@ class Location:
     host: str = ""
     address: str = ""
     data_port: int = 0
+    certificate: str = ""
 
 
 @dataclass(frozen=True, slots=True)

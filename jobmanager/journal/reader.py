@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from jobmanager.execution.attempt import EndedAttempt
 from jobmanager.execution.graph import JobSummary
+from jobmanager.execution.plan import JobKind
 from jobmanager.instances.instance import InstanceId, Registration
-from jobmanager.scheduling.records import Dispatched, SlotHeld, decode
-from jobmanager.scheduling.recovery import StoredJob
+from jobmanager.scheduling.records import Dispatched, SlotHeld, StoredJob, decode
 
 
 class StoredLog(NamedTuple):
@@ -23,11 +23,15 @@ class StoredLog(NamedTuple):
     """A later attempt of its task has ended."""
 
 
-_ATTEMPTS = "FROM attempts WHERE job = ? AND vertex = 0"
+_ATTEMPTS = "FROM attempts WHERE job = ?"
 _LOGS = """SELECT serial, subtask, number, node, EXISTS (
-    SELECT 1 FROM attempts AS later WHERE later.job = logs.job AND later.vertex = logs.vertex
+    SELECT 1 FROM attempts AS later WHERE later.job = logs.job
     AND later.subtask = logs.subtask AND later.number > logs.number
 ) FROM logs WHERE job = ?"""
+
+
+def _needs_every_attempt(job: JobSummary) -> bool:
+    return job.label.kind is JobKind.DATAFLOW or any(vertex.label.gang for vertex in job.vertices)
 
 
 class JournalReader:
@@ -64,12 +68,14 @@ class JournalReader:
                 spec,
                 self.finished_subtasks(job),
                 list(map(EndedAttempt._make, rows(unfinished, (job,)))),
-                list(map(EndedAttempt._make, rows(f"SELECT * {_ATTEMPTS}", (job,))))
-                if summary.label.gang
-                else [],
+                self.attempts(job) if _needs_every_attempt(summary) else [],
                 slots.get(job, []),
                 list(map(Dispatched._make, rows("SELECT * FROM dispatched WHERE job = ?", (job,)))),
             )
+
+    def attempts(self, job: int) -> list[EndedAttempt]:
+        rows = self._db.execute(f"SELECT * {_ATTEMPTS} ORDER BY subtask, number", (job,))
+        return list(map(EndedAttempt._make, rows))
 
     def job_ids(self) -> set[int]:
         return {job for (job,) in self._db.execute("SELECT id FROM jobs")}
@@ -97,12 +103,12 @@ class JournalReader:
     def latest_attempts(self, job: int, subtasks: range) -> dict[int, EndedAttempt]:
         query = f"SELECT * {_ATTEMPTS} AND subtask >= ? AND subtask < ? ORDER BY subtask, number"
         return {
-            row[2]: EndedAttempt._make(row)
+            row[1]: EndedAttempt._make(row)
             for row in self._db.execute(query, (job, subtasks.start, subtasks.stop))
         }
 
     def finished_subtasks(self, job: int) -> list[int]:
-        query = f"SELECT subtask {_ATTEMPTS} AND state = 'FINISHED' ORDER BY subtask"
+        query = f"SELECT DISTINCT subtask {_ATTEMPTS} AND state = 'FINISHED' ORDER BY subtask"
         return [subtask for (subtask,) in self._db.execute(query, (job,))]
 
     def last_log_serial(self, job: int) -> int:
@@ -112,15 +118,15 @@ class JournalReader:
 
     def logs_by_time(self, job: int, subtask: int | None, after: int, count: int) -> list[StoredLog]:
         """Complete logs in the order in which they became so."""
-        one = "" if subtask is None else f"AND vertex = 0 AND subtask = {subtask:d}"
+        one = "" if subtask is None else f"AND subtask = {subtask:d}"
         rows = self._db.execute(f"{_LOGS} {one} AND serial > ? ORDER BY serial LIMIT ?", (job, after, count))
         return list(map(StoredLog._make, rows))
 
     def logs_by_task(self, job: int, subtasks: range, count: int) -> list[StoredLog]:
         """The complete logs of the first `count` subtasks in the range that have any, in order."""
-        within = "AND vertex = 0 AND subtask >= ? AND subtask < ?"
+        within = "AND subtask >= ? AND subtask < ?"
         first = f"SELECT DISTINCT subtask FROM logs WHERE job = ? {within} ORDER BY subtask LIMIT ?"
-        query = f"{_LOGS} AND vertex = 0 AND subtask IN ({first}) ORDER BY subtask, number"
+        query = f"{_LOGS} AND subtask IN ({first}) ORDER BY subtask, number"
         return list(
             map(StoredLog._make, self._db.execute(query, (job, job, subtasks.start, subtasks.stop, count)))
         )

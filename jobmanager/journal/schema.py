@@ -23,27 +23,28 @@ CREATE TABLE keys (job INTEGER PRIMARY KEY, user TEXT NOT NULL, key TEXT NOT NUL
 CREATE TABLE forgotten (job INTEGER PRIMARY KEY);
 
 CREATE TABLE slots (
-    allocation INTEGER PRIMARY KEY, job INTEGER NOT NULL, vertex INTEGER NOT NULL, node TEXT NOT NULL,
+    allocation INTEGER PRIMARY KEY, job INTEGER NOT NULL, pool INTEGER NOT NULL, node TEXT NOT NULL,
     charged INTEGER NOT NULL, size BLOB NOT NULL
 );
 CREATE INDEX slots_by_job ON slots (job);
 CREATE INDEX slots_by_node ON slots (node);
 CREATE TABLE dispatched (
-    job INTEGER, vertex INTEGER, subtask INTEGER, attempt INTEGER NOT NULL, allocation INTEGER NOT NULL,
-    PRIMARY KEY (job, vertex, subtask)
+    job INTEGER, subtask INTEGER, attempt INTEGER NOT NULL, allocation INTEGER NOT NULL,
+    PRIMARY KEY (job, subtask)
 ) WITHOUT ROWID;
 CREATE TABLE attempts (
-    job INTEGER, vertex INTEGER, subtask INTEGER, number INTEGER, state TEXT NOT NULL, final INTEGER NOT NULL,
+    job INTEGER, subtask INTEGER, number INTEGER, state TEXT NOT NULL, final INTEGER NOT NULL,
     node TEXT NOT NULL, reason TEXT NOT NULL, message TEXT NOT NULL, exit_code INTEGER, stderr TEXT NOT NULL,
     started REAL, ended REAL NOT NULL, peak_memory INTEGER, cpu_seconds REAL, next_memory INTEGER NOT NULL,
-    PRIMARY KEY (job, vertex, subtask, number)
+    value BLOB NOT NULL,
+    PRIMARY KEY (job, subtask, number)
 ) WITHOUT ROWID;
 -- `serial` is the order in which logs became complete, which is how a follower keeps its place.
 CREATE TABLE logs (
     serial INTEGER PRIMARY KEY AUTOINCREMENT,
-    job INTEGER NOT NULL, vertex INTEGER NOT NULL, subtask INTEGER NOT NULL, number INTEGER NOT NULL,
+    job INTEGER NOT NULL, subtask INTEGER NOT NULL, number INTEGER NOT NULL,
     node TEXT NOT NULL,
-    UNIQUE (job, vertex, subtask, number)
+    UNIQUE (job, subtask, number)
 );
 CREATE INDEX logs_by_job ON logs (job, serial);
 """

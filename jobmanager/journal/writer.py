@@ -18,6 +18,10 @@ HISTORY_TASKS: Final = 2 * limits.TASKS_PER_JOB
 KEYS_KEPT: Final = 1_000_000
 """A key is remembered until this many later jobs have been submitted."""
 _SLICE: Final = 10_000
+_INHERIT: Final = """INSERT INTO attempts SELECT
+    ?, subtask, number, state, final, node, reason, message, exit_code, stderr, started, ended, peak_memory,
+    cpu_seconds, next_memory, value
+FROM attempts WHERE job = ? AND subtask >= ? AND subtask < ? AND state = 'FINISHED'"""
 
 
 class JournalWriter:
@@ -79,7 +83,7 @@ class JournalWriter:
             budget = _SLICE
             for job in jobs:
                 for table in ("attempts", "logs"):
-                    key = "job, vertex, subtask, number"
+                    key = "job, subtask, number"
                     rows = f"SELECT {key} FROM {table} WHERE job = ? LIMIT ?"
                     budget -= self._db.execute(
                         f"DELETE FROM {table} WHERE ({key}) IN ({rows})", (job, budget)
@@ -123,12 +127,16 @@ class JournalWriter:
                 self._db.executemany(
                     "REPLACE INTO attempts VALUES (?,?,?,?,?,?,?,?,?,?,?,?,?,?,?,?)", record.attempts
                 )
+            case records.Superseded():
+                run("UPDATE attempts SET final = 0, value = x'' WHERE job = ? AND subtask = ?", record)
+            case records.Inherited():
+                run(_INHERIT, record)
             case records.LogWritten():
-                run("REPLACE INTO logs VALUES (NULL,?,?,?,?,?)", record)
+                run("REPLACE INTO logs VALUES (NULL,?,?,?,?)", record)
             case records.Dispatched():
-                run("REPLACE INTO dispatched VALUES (?,?,?,?,?)", record)
+                run("REPLACE INTO dispatched VALUES (?,?,?,?)", record)
             case records.Undispatched():
-                run("DELETE FROM dispatched WHERE job = ? AND vertex = ? AND subtask = ?", record)
+                run("DELETE FROM dispatched WHERE job = ? AND subtask = ?", record)
             case records.SlotHeld():
                 run("REPLACE INTO slots VALUES (?,?,?,?,?,?)", record)
                 self._write(records.AllocationIssued(record.allocation))

@@ -3,14 +3,16 @@
 import asyncio
 from collections.abc import AsyncIterator
 
-from jobmanager.execution.plan import JobId
+from jobmanager.execution.plan import JobId, JobKind
 from jobmanager.journal.blobs import STAGING
 from jobmanager.rpc.contexts import Call, as_status
 from jobmanager.runtime import Runtime
+from jobmanager.scheduling.scheduler import DefaultScheduler
 from slotyard import limits
 from slotyard.blobs import CHUNK_BYTES, BlobWriter
 from slotyard.errors import InvalidRequest, Refused
 from slotyard.sizes import format_size
+from slotyard.states import JobState
 from slotyard.wire.v1 import blobs_pb2 as pb
 from slotyard.wire.v1 import blobs_pb2_grpc
 
@@ -25,8 +27,7 @@ class BlobsService(blobs_pb2_grpc.BlobsServicer):
             chunks = aiter(request_iterator)
             first = await anext(chunks, pb.BlobChunk())
             job, chunk = first.job, first
-            if job != STAGING:
-                self._require_executor(job)
+            durable = job == STAGING or self._require_python(job).calls is None
             limit, what = (
                 (limits.UPLOAD_BYTES, "an upload")
                 if job == STAGING
@@ -41,7 +42,7 @@ class BlobsService(blobs_pb2_grpc.BlobsServicer):
                                 f"the blob passes the limit of {format_size(limit)} on {what}"
                             )
                         await asyncio.to_thread(blob.write, chunk.data)
-                    return pb.BlobRef(job=job, name=await asyncio.to_thread(blob.finish, job == STAGING))
+                    return pb.BlobRef(job=job, name=await asyncio.to_thread(blob.finish, durable))
             except OSError as error:
                 raise Refused(f"the JobManager cannot store {what}: {error.strerror}") from None
 
@@ -53,12 +54,19 @@ class BlobsService(blobs_pb2_grpc.BlobsServicer):
 
     async def DeleteBlob(self, request: pb.BlobRef, context: Call) -> pb.DeleteBlobResponse:
         async with as_status(context):
-            if request.job != STAGING:
-                self._require_executor(request.job)
+            if request.job != STAGING and not await self._is_finished_dataflow(request.job):
+                self._require_python(request.job)
             await asyncio.to_thread(self._blobs.path(request.job, request.name).unlink, missing_ok=True)
             return pb.DeleteBlobResponse()
 
-    def _require_executor(self, job_id: int) -> None:
+    def _require_python(self, job_id: int) -> DefaultScheduler:
         job = self._runtime.dispatcher.jobs.get(JobId(job_id))
-        if job is None or job.calls is None:
-            raise Refused(f"job {job_id} is not a running Executor, so its blobs cannot change")
+        if job is None or not job.has_runners:
+            raise Refused(f"job {job_id} is not a running Executor or dataflow, so its blobs cannot change")
+        return job
+
+    async def _is_finished_dataflow(self, job_id: int) -> bool:
+        if job_id in self._runtime.dispatcher.jobs:
+            return False
+        job = await self._runtime.journal.read(lambda journal: journal.summary(job_id))
+        return job is not None and job.label.kind is JobKind.DATAFLOW and job.state is JobState.FINISHED

@@ -77,16 +77,18 @@ class CallsService(calls_pb2_grpc.CallsServicer):
             await self._runtime.until(
                 request.job,
                 lambda: (
-                    job.stopping or job.ended or (session.ledger.next_call > last and not job.pool.recovering)
+                    job.stopping
+                    or job.ended
+                    or (session.ledger.next_call > last and not job.holdings.recovering)
                 ),
             )
             if job.stopping or job.ended:
                 return pb.CancelCallsResponse()
             with self._runtime.event() as now:
                 if request.kill:
-                    job.cancel_tasks(calls, now)
+                    job.work.cancel_tasks(calls, now)
                     return pb.CancelCallsResponse()
-                withdrawal = job.withdraw(calls, now)
+                withdrawal = job.stages[0].withdraw(calls, now)
             await self._runtime.until(request.job, lambda: not withdrawal.undecided)
             return pb.CancelCallsResponse(withdrawn=withdrawal.withdrawn)
 
@@ -96,7 +98,7 @@ class CallsService(calls_pb2_grpc.CallsServicer):
             summary = await self._runtime.stored_summary(job_id)
             raise Refused(_ended(job_id, summary.state, summary.error))
         if job.calls is None:
-            raise Refused(f"job {job_id} runs a command, and takes no calls")
+            raise Refused(f"job {job_id} is not an Executor, and takes no calls")
         return job, job.calls
 
     async def _receive(
@@ -110,7 +112,7 @@ class CallsService(calls_pb2_grpc.CallsServicer):
             if self._attached.get(session) is not stream:
                 return
             calls = _calls(request, session.ledger) if request.calls else []
-            if len(job.vertex.live) + len(calls) > 2 * limits.CALLS_IN_FLIGHT:
+            if len(job.graph.vertices[0].live) + len(calls) > 2 * limits.CALLS_IN_FLIGHT:
                 raise InvalidRequest(
                     f"the client passed the limit of {limits.CALLS_IN_FLIGHT:,} calls in flight"
                 )

@@ -6,28 +6,25 @@ from contextlib import suppress
 from functools import partial
 from typing import Final
 
-import structlog
-
 from jobmanager.execution.graph import JobSummary
-from jobmanager.execution.plan import JobId, JobPlan
-from jobmanager.journal.blobs import STAGING
-from jobmanager.rpc import specs, views
+from jobmanager.execution.plan import JobId, JobKind
+from jobmanager.rpc import views
 from jobmanager.rpc.contexts import Call, as_status
-from jobmanager.rpc.job_lookup import find_plan, find_subtask, stored_spec
+from jobmanager.rpc.job_lookup import find_plan, find_subtask
 from jobmanager.rpc.log_reading import read_logs
 from jobmanager.rpc.node_links import NodeLinks
 from jobmanager.rpc.resizes_service import ResizesService
+from jobmanager.rpc.submissions import Submissions
 from jobmanager.rpc.task_listing import list_tasks
 from jobmanager.rpc.waits import TimedCall, Waits
 from jobmanager.runtime import Runtime
+from jobmanager.scheduling.dataflow.results import Produced
 from slotyard.daemon import first_to_end
 from slotyard.errors import InvalidRequest, Refused
 from slotyard.queue_names import is_within
-from slotyard.states import TaskState
+from slotyard.states import JobState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import jobs_pb2_grpc
-
-log = structlog.get_logger()
 
 _WATCH_SECONDS: Final = 0.2
 _ENDED_JOBS_LISTED: Final = 100
@@ -43,48 +40,15 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         self._dispatcher = runtime.dispatcher
         self._links = links
         self._waits = waits
-        self._keys = asyncio.Lock()
+        self._submissions = Submissions(runtime)
 
     async def SubmitJob(self, request: pb.SubmitJobRequest, context: Call) -> pb.SubmitJobResponse:
         async with as_status(context):
-            spec, user = request.spec, request.user or "admin"
-            large = any(
-                len(vertex.array.entries) + len(vertex.array.ranges) > 1000 for vertex in spec.vertices
-            )
-            make_plan = partial(specs.plan_new, spec, user, groups=request.groups)
-            plan = await asyncio.to_thread(make_plan) if large else make_plan()
-            if not spec.key:
-                return await self._submit(plan, spec, STAGING)
-            async with self._keys:
-                await self._runtime.durable()
-                if existing := await self._runtime.journal.read(
-                    lambda journal: journal.job_with_key(user, spec.key)
-                ):
-                    return pb.SubmitJobResponse(id=existing, existing=True)
-                return await self._submit(plan, spec, STAGING)
+            return await self._submissions.submit(request)
 
     async def RetryJob(self, request: pb.RetryJobRequest, context: Call) -> pb.SubmitJobResponse:
         async with as_status(context):
-            job = request.id
-            if job in self._dispatcher.jobs:
-                raise Refused(f"job {job} has not ended\nwait for it, or cancel it, and then retry")
-            summary = await self._runtime.stored_summary(job)
-            if not summary.label.command:
-                raise Refused(f"job {job} was an Executor, whose calls end with their client")
-            if summary.label.bound_to:
-                raise Refused(
-                    f"job {job} ran a container of {summary.label.application}\napply its manifest again"
-                )
-            finished = await self._runtime.journal.read(lambda journal: journal.finished_subtasks(job))
-            if summary.tasks.keys() <= {TaskState.FINISHED}:
-                raise Refused(f"job {job} has no failed or cancelled task")
-            spec = await asyncio.to_thread(
-                specs.spec_for_retry, await stored_spec(self._runtime, job), summary.label, finished, request
-            )
-            plan = await asyncio.to_thread(
-                specs.plan_new, spec, summary.label.user, job, summary.label.groups
-            )
-            return await self._submit(plan, spec, job)
+            return await self._submissions.retry(request)
 
     async def GetJob(self, request: pb.GetJobRequest, context: Call) -> pb.JobStatus:
         async with as_status(context):
@@ -150,7 +114,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                     if subtask is None:
                         job.cancel("cancelled on request", now)
                     else:
-                        job.cancel_tasks([subtask], now)
+                        job.work.cancel_tasks([subtask], now)
             return await self._status(request.id)
 
     async def ResizeJob(self, request: pb.ResizeJobRequest, context: Call) -> pb.ResizeResponse:
@@ -175,27 +139,21 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 async for response in read_logs(self._runtime, self._links, request, wait):
                     yield response
 
+    async def ListCollected(self, request: pb.GetJobRequest, context: Call) -> pb.ListCollectedResponse:
+        async with as_status(context):
+            summary = await self._runtime.stored_summary(request.id)
+            if summary.label.kind is not JobKind.DATAFLOW or summary.state is not JobState.FINISHED:
+                raise Refused(f"job {request.id} is not a dataflow that has finished")
+            attempts = await self._runtime.journal.read(lambda journal: journal.attempts(request.id))
+            blobs = (Produced.decode(each.value).collected for each in attempts if each.final and each.value)
+            return pb.ListCollectedResponse(blobs=filter(None, blobs))
+
     async def ListNodes(self, request: pb.ListNodesRequest, context: Call) -> pb.ListNodesResponse:
         instances, nodes = self._dispatcher.instances, self._dispatcher.nodes
         known = sorted((instances.dead_hosts | instances.by_resource_id).items())
         return pb.ListNodesResponse(
             nodes=[views.node_status(instance, nodes.get(name)) for name, instance in known]
         )
-
-    async def _submit(self, plan: JobPlan, spec: pb.JobSpec, upload_of: int) -> pb.SubmitJobResponse:
-        if cause := self._dispatcher.why_refused(plan, spec.wait_for_nodes):
-            raise Refused(cause)
-        if name := spec.vertices[0].surroundings.upload:
-            upload = self._runtime.blobs.find(upload_of, name)
-            # Before the job exists, so that the journal never has a job without its upload.
-            self._runtime.blobs.attach(upload, self._dispatcher.last_job + 1)
-        stored = spec.SerializeToString()
-        with self._runtime.event() as now:
-            job = self._dispatcher.submit(plan, spec.key, stored, now)
-        queue = self._dispatcher.jobs[job].summary().queue
-        log.info("job_submitted", job=job, name=plan.label.name, user=plan.label.user)
-        await self._runtime.durable()
-        return pb.SubmitJobResponse(id=job, queue=queue)
 
     async def _status(self, job_id: int) -> pb.JobStatus:
         job = self._dispatcher.jobs.get(JobId(job_id))
@@ -210,7 +168,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
 
     def _is_recovering(self, job_id: int) -> bool:
         job = self._dispatcher.jobs.get(JobId(job_id))
-        return job is not None and job.pool.recovering > 0
+        return job is not None and job.holdings.recovering > 0
 
 
 def _is_wanted(request: pb.ListJobsRequest, job: JobSummary) -> bool:

@@ -6,6 +6,7 @@ holds up nobody and costs one page.
 
 import asyncio
 import time
+from bisect import bisect_right
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ from typing import Final
 
 import msgspec
 
-from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.execution.plan import JobId, JobKind, JobPlan
 from jobmanager.journal.reader import JournalReader, StoredLog
 from jobmanager.rpc.job_lookup import find_plan, find_subtask
 from jobmanager.rpc.node_links import NodeLinks
@@ -68,8 +69,10 @@ async def read_logs(
     plan = await find_plan(runtime, request.id)
     if request.tail < 0 or request.attempt < 0:
         raise InvalidRequest("tail and attempt must be 0 or more")
-    if plan.vertex.indexes is None and request.HasField("task"):
+    if plan.label.kind is JobKind.EXECUTOR and request.HasField("task"):
         raise InvalidRequest("an Executor's output is kept by runner, not by call; ask for the whole job's")
+    if plan.dataflow and request.HasField("task"):
+        raise InvalidRequest("a dataflow's output is kept by runner, not by task; ask for the whole job's")
     if request.resume_token:
         try:
             place = msgspec.json.decode(request.resume_token, type=_Place)
@@ -93,10 +96,11 @@ class _Reader:
         self._links = links
         self._request = request
         self._job = JobId(request.id)
-        self._vertex = plan.vertex
+        self._plan = plan
+        self._by_runner = plan.label.kind in (JobKind.EXECUTOR, JobKind.DATAFLOW)
         self._place = place
         self._subtask = find_subtask(request.id, plan, request.task) if request.HasField("task") else None
-        if plan.vertex.indexes and len(plan.vertex.indexes) == 1:
+        if plan.label.kind is JobKind.COMMAND and len(plan.vertices[0].subtasks) == 1:
             self._subtask = 0
 
     async def once(self) -> AsyncIterator[pb.ReadLogsResponse]:
@@ -151,8 +155,9 @@ class _Reader:
             async for response in self._send(self._owed_by_connected_nodes()):
                 yield response
         if missing := len(place.owed) + place.given_up:
-            what = "task" if self._vertex.indexes else "runner"
-            indexes = ", ".join(str(self._vertex.index_of(log.subtask)) for log in place.owed[:10])
+            what = "runner" if self._by_runner else "task"
+            named = (self._name(log) for log in place.owed[:10])
+            indexes = ", ".join(f"{step}:{index}" if step else str(index) for step, index in named)
             nodes = ", ".join(sorted({log.node for log in place.owed})[:10])
             raise Refused(
                 f"the output of {missing:,} {what}{'s' * (missing > 1)} ({indexes}{', …' * (missing > 10)}) "
@@ -163,6 +168,8 @@ class _Reader:
 
     def _without_lost_attempts(self, journal: JournalReader) -> list[_Log]:
         """Nobody is owed the output of an attempt that went down with its node, or has been replaced."""
+        if self._by_runner:
+            return self._place.owed
         owed = []
         for log in self._place.owed:
             latest = journal.latest_attempts(self._job, range(log.subtask, log.subtask + 1)).get(log.subtask)
@@ -190,7 +197,7 @@ class _Reader:
             return
         one = range(self._subtask, self._subtask + 1)
         live = self._runtime.dispatcher.jobs.get(self._job)
-        execution = live.vertex.live.get(self._subtask) if live else None
+        execution = live.graph.vertex_of(self._subtask).live.get(self._subtask) if live else None
         ended = await self._runtime.journal.read(lambda journal: journal.latest_attempts(self._job, one))
         latest = max(
             [attempt_number(execution.attempt) if execution else 0, *(each.number for each in ended.values())]
@@ -205,17 +212,18 @@ class _Reader:
         job = self._runtime.dispatcher.jobs.get(self._job)
         if job is None or self._subtask is None:
             return job is None
-        if execution := job.vertex.live.get(self._subtask):
+        vertex = job.graph.vertex_of(self._subtask)
+        if execution := vertex.live.get(self._subtask):
             return (
                 self._request.HasField("attempt")
                 and attempt_number(execution.attempt) > self._request.attempt
             )
-        return self._subtask not in job.vertex.untouched
+        return self._subtask not in vertex.untouched or vertex.untouched_state is TaskState.CANCELED
 
     def _running(self) -> list[_Log]:
         job = self._runtime.dispatcher.jobs.get(self._job)
-        slots = job.pool.slots.values() if job else ()
-        if self._vertex.indexes is None:
+        slots = job.slots.values() if job else ()
+        if self._by_runner:
             return [_Log(slot.id, 0, slot.node) for slot in slots if slot.opened_by is not None]
         logs = [
             _Log(execution.subtask, attempt_number(execution.attempt), slot.node)
@@ -295,6 +303,15 @@ class _Reader:
             chunks.append(pb.LogChunk(last=True))
         elif part.position:
             self._place.positions[log.key] = part.position
+        step, index = self._name(log)
         for chunk in chunks:
-            chunk.index, chunk.attempt = self._vertex.index_of(log.subtask), log.number
+            chunk.vertex, chunk.index, chunk.attempt = step, index, log.number
         response.chunks.extend(chunks)
+
+    def _name(self, log: _Log) -> tuple[str, int]:
+        """Its step, if the job has several, and its index."""
+        if self._by_runner:
+            return "", log.subtask
+        vertices = self._plan.vertices
+        vertex = vertices[bisect_right(vertices, log.subtask, key=lambda each: each.first) - 1]
+        return vertex.label.name if len(vertices) > 1 else "", vertex.index_of(log.subtask)

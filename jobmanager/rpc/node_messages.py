@@ -1,6 +1,7 @@
 """Translates between TaskManagers' messages and the scheduler's events and instructions."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
 
 from jobmanager.execution.attempt import Detail
 from jobmanager.instances.instance import Gpu, Hardware, Location, Registration
@@ -9,6 +10,7 @@ from jobmanager.scheduling.gateway import (
     CancelTasks,
     Instruction,
     LeasePort,
+    ReleasePartitions,
     ResizeSlot,
     SetTimeLimit,
     SubmitTasks,
@@ -31,7 +33,9 @@ def registration_from(request: pb.RegisterTaskManagerRequest) -> Registration:
     if not where.resource_id or not request.incarnation or not capacity[VCORE]:
         raise InvalidRequest("a TaskManager needs a resource id, an incarnation and some CPUs")
     return Registration(
-        Location(where.resource_id, where.fqdn, where.host, where.address, where.data_port),
+        Location(
+            where.resource_id, where.fqdn, where.host, where.address, where.data_port, where.certificate
+        ),
         Hardware(hardware.cpu_cores, hardware.physical_memory, hardware.free_memory, hardware.platform),
         capacity,
         dict(request.labels),
@@ -146,6 +150,16 @@ def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
         )
     elif isinstance(instruction, LeasePort):
         item.lease_port = instruction.allocation
+    elif isinstance(instruction, Location):
+        item.peer.CopyFrom(pb.Location(**asdict(instruction)))
+        return len(instruction.certificate)
+    elif isinstance(instruction, ReleasePartitions):
+        release = item.release_partitions
+        release.job, release.all = instruction.job, instruction.partitions is None
+        for edge, index, attempt in instruction.partitions or ():
+            release.edges.append(edge)
+            release.indexes.append(index)
+            release.attempts.append(attempt)
     else:
         item.free_slot = instruction.allocation
     return 0

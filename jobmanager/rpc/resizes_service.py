@@ -1,7 +1,7 @@
 """Resizes jobs and applications, and passes new sizes to the shims that bring their own nodes."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection
+from collections.abc import AsyncIterator, Callable, Collection, Sequence
 from contextlib import suppress
 from typing import Final
 
@@ -11,9 +11,9 @@ from jobmanager.core.decisions import Decision, Resized
 from jobmanager.core.names import quoted
 from jobmanager.core.objects import Allocation, Application
 from jobmanager.core.resizing import Change, covered_by
-from jobmanager.execution.plan import JobId
+from jobmanager.execution.plan import JobId, JobPlan, VertexLabel
 from jobmanager.rpc.contexts import Call, as_status
-from jobmanager.rpc.job_lookup import find_application
+from jobmanager.rpc.job_lookup import find_application, find_vertex
 from jobmanager.rpc.resource_manager import ResourceManager
 from jobmanager.rpc.si_registrations import ResourceManagers
 from jobmanager.rpc.views import allocation_status
@@ -51,26 +51,34 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
             state = job.graph.state if job else (await self._runtime.stored_summary(request.id)).state
             raise Refused(f"job {request.id} is {state}, so there is nothing to resize")
         change = _change_from(request.size)
-        parallelism, time_limit = _settings_from(request, job)
+        numbers = _vertices_meant(request, job)
+        labels = [job.graph.vertices[number].plan.label for number in numbers]
+        parallelism, time_limit = _settings_from(request, job.graph.plan, labels)
         if not (change.names or parallelism or time_limit):
             raise InvalidRequest("give a new size: cpus, memory, factor, parallelism or time")
-        if change.memory == 0 and job.graph.plan.label.memory_max:
+        if change.memory == 0 and any(label.memory_max for label in labels):
             raise Refused(f"the memory of job {request.id} grows from its request, so that cannot be 0")
-        application = job.pool.source.application
+        application, keys = job.holdings.application, job.ask_keys(numbers)
         assert application
-        if change.names and (cause := self._rm.why_not_resize(application, change)):
+        if change.names and (cause := self._rm.why_not_resize(application, change, keys)):
             raise Refused(cause)
         with self._runtime.event() as now:
-            job.resize(change, parallelism, time_limit, now)
-        log.info("job_resized", job=request.id, resources=str(job.vertex.plan.resources))
+            job.resize(numbers, change, parallelism, time_limit, now)
+        log.info(
+            "job_resized", job=request.id, resources=str(job.graph.vertices[numbers[0]].plan.label.resources)
+        )
         await self._runtime.durable()
         if request.wait:
             await self._runtime.until(
-                request.id, lambda: _has_converged(application, ()) and not job.pool.surplus
+                request.id,
+                lambda: (
+                    _has_converged(application, keys)
+                    and not any(each.surplus for each in job.holdings.pools.values())
+                ),
             )
             if request.id not in self._dispatcher.jobs:
                 raise Refused(f"job {request.id} ended as {job.graph.state} before the resize was complete")
-        return await self._response(application, ())
+        return await self._response(application, keys)
 
     async def ResizeApplication(
         self, request: pb.ResizeApplicationRequest, context: Call
@@ -179,17 +187,31 @@ def _change_from(size: jobs_pb2.Size) -> Change:
     )
 
 
-def _settings_from(request: jobs_pb2.ResizeJobRequest, job: DefaultScheduler) -> tuple[int, float]:
+def _vertices_meant(request: jobs_pb2.ResizeJobRequest, job: DefaultScheduler) -> list[int]:
+    plan = job.graph.plan
+    if not request.vertex:
+        return list(range(len(plan.vertices)))
+    if plan.dataflow:
+        raise Refused(f"the operators of job {request.id} share their slots, so they are resized together")
+    return [job.graph.number_of(find_vertex(request.id, plan, request.vertex).first)]
+
+
+def _settings_from(
+    request: jobs_pb2.ResizeJobRequest, plan: JobPlan, labels: Sequence[VertexLabel]
+) -> tuple[int, float]:
     """The new parallelism and time limit, each 0 if it stays."""
-    label, time_limit = job.graph.plan.label, seconds_of(request.time_limit)
+    label, time_limit = plan.label, seconds_of(request.time_limit)
     if label.bound_to:
         raise Refused(
             f"job {request.id} runs a container of {label.application}\nresize its pod or Deployment, by name"
         )
     if request.HasField("parallelism") and request.parallelism < 1:
         raise InvalidRequest("parallelism must be 1 or more")
-    if request.parallelism and label.gang:
-        raise Refused(f"job {request.id} is a gang, whose {label.gang} tasks all run at once")
+    if request.parallelism and (gang := next((each for each in labels if each.gang), None)):
+        what = f"step {gang.name} of job {request.id}" if len(plan.vertices) > 1 else f"job {request.id}"
+        raise Refused(f"{what} is a gang, whose {gang.gang} tasks all run at once")
+    if request.parallelism and plan.dataflow and plan.dataflow.slots_at_once > 1:
+        raise Refused(f"job {request.id} has pipelined edges, so its tasks all run at once")
     if request.HasField("time_limit") and not 0 < time_limit <= limits.DURATION_SECONDS:
         raise InvalidRequest("time must be above zero, and at most ten years")
     return request.parallelism, time_limit

@@ -124,9 +124,10 @@ def _job(manifest: Manifest, pod: str, name: str, node: str) -> tuple[JobPlan, b
     )
     spec = jobs_pb2.JobSpec(name=f"{own_name}/{name}", vertices=[vertex])
     # Listings show the command as it was written, since they never show the environment.
-    label = plan_new(spec, manifest.stored.user).label
+    shown = plan_new(spec, manifest.stored.user).vertices[0].label
     spec.vertices[0].command.argv[:] = argv
-    return replace(plan_new(spec, manifest.stored.user), label=label), spec.SerializeToString()
+    plan = plan_new(spec, manifest.stored.user)
+    return replace(plan, vertices=[replace(plan.vertices[0], label=shown)]), spec.SerializeToString()
 
 
 def _on_taskmanagers(asked: Mapping[str, int]) -> Resources:

@@ -2,26 +2,27 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Final, overload
 
-from jobmanager.execution.plan import JobLabel, JobPlan, VertexPlan
-from jobmanager.execution.subtask_set import SubtaskSet
+from jobmanager.execution.graph import JobSummary
+from jobmanager.execution.plan import JobKind, JobLabel, JobPlan, VertexLabel, VertexPlan
+from jobmanager.execution.topology import Edge, Exchange, Pattern
+from jobmanager.rpc import dataflow_specs
 from slotyard import limits
 from slotyard.errors import InvalidRequest
 from slotyard.indexes import Indexes
 from slotyard.resources import VCORE, Resources
+from slotyard.scheduler_names import strategy_for
 from slotyard.wire.checks import check_name, check_spec, indexes_of
 from slotyard.wire.v1 import jobs_pb2 as pb
-from slotyard.wire.values import (
-    duration,
-    range_to_wire,
-    readable,
-    resources_from_wire,
-    resources_to_wire,
-    seconds_of,
-    unescape,
-)
+from slotyard.wire.values import readable, resources_from_wire, seconds_of, unescape
 
+_PATTERNS: Final = {
+    pb.Edge.PATTERN_ALL_TO_ALL: Pattern.ALL_TO_ALL,
+    pb.Edge.PATTERN_POINTWISE: Pattern.POINTWISE,
+    pb.Edge.PATTERN_BROADCAST: Pattern.BROADCAST,
+}
 _SHOWN_COMMAND_CHARACTERS: Final = 4096
 
 
@@ -55,81 +56,113 @@ def check_identity(user: str, groups: Sequence[str]) -> None:
 def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[str] = ()) -> JobPlan:
     check_identity(user, groups)
     check_spec(spec)
-    vertex = spec.vertices[0]
-    command, surroundings = _shown_command(vertex.command.argv), vertex.surroundings
-    directory = readable(surroundings.directory or vertex.calls.directory)
+    kind, first = _kind_of(spec), slots_of(spec)[0]
+    if kind is JobKind.DATAFLOW:
+        dataflow_specs.check(spec)
+        shared = _label(first, 0)
+        labels = [replace(shared, name=name) for name in dataflow_specs.vertex_names(spec)]
+    else:
+        room = max(_SHOWN_COMMAND_CHARACTERS // len(spec.vertices), 100)
+        labels = [_label(vertex, room) for vertex in spec.vertices]
+    directory = readable(first.surroundings.directory or first.calls.directory)
+    program = (
+        os.path.basename(labels[0].command[0])[: limits.NAME_LENGTH]
+        if kind is JobKind.COMMAND
+        else kind.value
+    )
     label = JobLabel(
-        name=spec.name or (os.path.basename(command[0])[: limits.NAME_LENGTH] if command else "executor"),
+        name=spec.name or program,
         user=user,
-        command=command,
-        resources=dict(_resources(vertex)),
-        code="frozen" if surroundings.upload else "live" if directory else "none",
+        kind=kind,
+        code="frozen" if first.surroundings.upload else "live" if directory else "none",
         directory=directory,
         retry_of=retry_of,
         groups=tuple(groups),
         priority=spec.priority,
-        parallelism=vertex.throttle,
+        multiplier=spec.multiplier,
+    )
+    return _plan(spec, label, labels)
+
+
+def plan_stored(spec: bytes, summary: JobSummary) -> JobPlan:
+    """A spec from the journal is not checked again, so that a stricter release still runs it."""
+    return _plan(pb.JobSpec.FromString(spec), summary.label, [vertex.label for vertex in summary.vertices])
+
+
+def slots_of(spec: pb.JobSpec) -> Sequence[pb.Vertex]:
+    """The messages that describe the job's slots."""
+    return [spec.dataflow.slot] if spec.HasField("dataflow") else spec.vertices
+
+
+def uploads_of(spec: pb.JobSpec) -> set[str]:
+    return {*spec.dataflow.blobs, *(vertex.surroundings.upload for vertex in slots_of(spec))} - {""}
+
+
+def _kind_of(spec: pb.JobSpec) -> JobKind:
+    if spec.HasField("dataflow"):
+        return JobKind.DATAFLOW
+    if len(spec.vertices) > 1:
+        return JobKind.STEPS
+    return JobKind.EXECUTOR if spec.vertices[0].HasField("calls") else JobKind.COMMAND
+
+
+def _label(vertex: pb.Vertex, room: int) -> VertexLabel:
+    return VertexLabel(
+        name=vertex.name or "main",
+        resources=_resources(vertex),
+        command=tuple(_shown_command(vertex.command.argv, room)),
+        throttle=vertex.throttle,
         time_limit=seconds_of(vertex.ending.time_limit),
         memory_max=vertex.memory_max,
         gpu_type=vertex.gpu_type,
-        multiplier=spec.multiplier,
         gang=vertex.gang.size,
     )
-    return _plan(spec, label)
 
 
-def plan_stored(spec: bytes, label: JobLabel) -> JobPlan:
-    """A spec from the journal is not checked again, so that a stricter release still runs it."""
-    return _plan(pb.JobSpec.FromString(spec), label)
+def _plan(spec: pb.JobSpec, label: JobLabel, labels: Sequence[VertexLabel]) -> JobPlan:
+    dataflow = dataflow_specs.plan(spec) if spec.HasField("dataflow") else None
+    if dataflow:
+        shared = _vertex_plan(spec.dataflow.slot, labels[0])
+        widths = [*(each or dataflow.bounds.most for each in dataflow.parallelism), 1, 1, 1]
+        vertices = [
+            replace(shared, label=each, indexes=Indexes([range(width)]))
+            for each, width in zip(labels, widths, strict=True)
+        ]
+    else:
+        vertices = list(map(_vertex_plan, spec.vertices, labels))
+    for number in range(1, len(vertices)):
+        vertices[number] = replace(vertices[number], first=vertices[number - 1].subtasks.stop)
+    return JobPlan(
+        label,
+        vertices,
+        spec.max_fails if spec.HasField("max_fails") else None,
+        spec.queue,
+        list(map(_edge, spec.edges)),
+        strategy_for(spec.scheduler, spec.strategy),
+        dataflow,
+        frozenset(spec.after),
+        frozenset(spec.after_any),
+    )
 
 
-def spec_for_retry(
-    stored: bytes, label: JobLabel, finished: Sequence[int], request: pb.RetryJobRequest
-) -> pb.JobSpec:
-    """The same job, with only the tasks that did not finish, under their own indexes. A gang runs whole."""
-    spec = pb.JobSpec.FromString(stored)
-    spec.key = ""
-    vertex = spec.vertices[0]
-    if vertex.HasField("array"):
-        indexes, entries = indexes_of(vertex), vertex.array.entries
-        left = SubtaskSet(len(indexes), without=finished)
-        array = pb.Array(
-            ranges=map(range_to_wire, Indexes.of(indexes[subtask] for subtask in left).ranges),
-            entries=[entries[subtask] for subtask in left] if entries else (),
-            task_count=vertex.array.task_count or len(indexes),
-        )
-        vertex.array.CopyFrom(array)
-    vertex.surroundings.append_output = True
-    vertex.resources.CopyFrom(resources_to_wire(Resources(label.resources)))
-    vertex.throttle = label.parallelism
-    if label.time_limit:
-        vertex.ending.time_limit.CopyFrom(duration(label.time_limit))
-    if request.HasField("memory"):
-        vertex.resources.memory = request.memory
-    if not 0 < vertex.resources.memory < vertex.memory_max:
-        vertex.memory_max = 0
-    if request.HasField("time_limit"):
-        vertex.ending.time_limit.CopyFrom(request.time_limit)
-    return spec
+def _edge(edge: pb.Edge) -> Edge:
+    exchange = Exchange.PIPELINED if edge.pipelined else Exchange.BLOCKING
+    return Edge(edge.producer, edge.consumer, _PATTERNS[edge.pattern], exchange)
 
 
-def _plan(spec: pb.JobSpec, label: JobLabel) -> JobPlan:
-    vertex = spec.vertices[0]
+def _vertex_plan(vertex: pb.Vertex, label: VertexLabel) -> VertexPlan:
     indexes = None if vertex.HasField("calls") else indexes_of(vertex)
-    plan = VertexPlan(
-        name=vertex.name or "main",
-        resources=Resources(label.resources),
+    return VertexPlan(
+        label=label,
         indexes=indexes,
         entries=_Entries(vertex.array.entries),
         require=frozenset(vertex.require.items()),
         one_per_node=vertex.gang.one_per_node,
-        throttle=label.parallelism,
         retries=vertex.ending.retries,
         no_requeue=vertex.ending.no_requeue,
         idle_timeout=seconds_of(vertex.calls.idle_timeout),
         descriptor=_descriptor(vertex, indexes),
     )
-    return JobPlan(label, plan, spec.max_fails if spec.HasField("max_fails") else None, spec.queue)
 
 
 def _descriptor(vertex: pb.Vertex, indexes: Indexes | None) -> bytes:
@@ -148,9 +181,8 @@ def _resources(vertex: pb.Vertex) -> Resources:
     return Resources({VCORE: asked[VCORE] or 1000, **asked})
 
 
-def _shown_command(argv: Sequence[str]) -> list[str]:
+def _shown_command(argv: Sequence[str], left: int) -> list[str]:
     shown: list[str] = []
-    left = _SHOWN_COMMAND_CHARACTERS
     for argument in map(readable, argv):
         if len(argument) > left:
             return [*shown, argument[: max(left, 0)] + "…"]

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Collection
 from typing import Final
 
 from jobmanager.execution.attempt import EndedAttempt, Execution
-from jobmanager.execution.plan import JobId, VertexPlan
+from jobmanager.execution.plan import JobId, JobKind, VertexPlan
 from jobmanager.rpc.job_lookup import find_plan
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.scheduler import DefaultScheduler
@@ -20,9 +20,7 @@ _PAGE: Final = 1000
 async def list_tasks(
     runtime: Runtime, job: int, states: Collection[int]
 ) -> AsyncIterator[pb.ListTasksResponse]:
-    vertex = (await find_plan(runtime, job)).vertex
-    pages = _calls_in_flight(runtime, job) if vertex.indexes is None else _array(runtime, job, vertex)
-    async for tasks in pages:
+    async for tasks in _pages(runtime, job):
         response, size = pb.ListTasksResponse(), 0
         for task in tasks:
             if not states or task.state in states:
@@ -34,28 +32,36 @@ async def list_tasks(
             yield response
 
 
-async def _calls_in_flight(runtime: Runtime, job: int) -> AsyncIterator[list[pb.Task]]:
-    live = runtime.dispatcher.jobs.get(JobId(job))
-    executions = sorted(live.vertex.live.values(), key=lambda execution: execution.subtask) if live else []
-    for start in range(0, len(executions), _PAGE):
-        assert live
-        yield [_in_flight(live, execution) for execution in executions[start : start + _PAGE]]
+async def _pages(runtime: Runtime, job: int) -> AsyncIterator[list[pb.Task]]:
+    plan, live = await find_plan(runtime, job), runtime.dispatcher.jobs.get(JobId(job))
+    if plan.label.kind is JobKind.EXECUTOR:
+        executions = (
+            sorted(live.graph.vertices[0].live.values(), key=lambda each: each.subtask) if live else []
+        )
+        for start in range(0, len(executions), _PAGE):
+            assert live
+            yield [_in_flight(live, execution) for execution in executions[start : start + _PAGE]]
+        return
+    summary, numbers = (
+        live.summary() if live else await runtime.stored_summary(job),
+        list(range(len(plan.vertices))),
+    )
+    if plan.dataflow:
+        numbers.insert(0, numbers.pop(-3))  # Prepare runs first.
+    for number in numbers:
+        vertex, stored = plan.vertices[number], summary.vertices[number]
+        subtasks = vertex.subtasks[: sum(stored.tasks.values())]
+        for start in range(0, len(subtasks), _PAGE):
+            yield await _page(runtime, job, vertex, stored.skipped, subtasks[start : start + _PAGE])
 
 
-async def _array(runtime: Runtime, job: int, vertex: VertexPlan) -> AsyncIterator[list[pb.Task]]:
-    subtasks = range(len(vertex.indexes or ()))
-    for start in range(0, len(subtasks), _PAGE):
-        yield await _page(runtime, job, vertex, subtasks[start : start + _PAGE])
-
-
-async def _page(runtime: Runtime, job: int, vertex: VertexPlan, page: range) -> list[pb.Task]:
-    live = runtime.dispatcher.jobs.get(JobId(job))
+async def _page(runtime: Runtime, job: int, vertex: VertexPlan, skipped: str, page: range) -> list[pb.Task]:
     in_flight: dict[int, pb.Task] = {}
-    if live:
-        in_flight = {
-            each: _in_flight(live, live.vertex.live[each]) for each in page if each in live.vertex.live
-        }
-    untouched = live.vertex.untouched_state if live else TaskState.CANCELED
+    untouched = TaskState.CANCELED
+    if live := runtime.dispatcher.jobs.get(JobId(job)):
+        own = live.graph.vertex_of(page.start)
+        in_flight = {each: _in_flight(live, own.live[each]) for each in page if each in own.live}
+        untouched, skipped = own.untouched_state, own.skipped
     await runtime.durable()
     ended = await runtime.journal.read(lambda journal: journal.latest_attempts(job, page))
     tasks = []
@@ -67,20 +73,22 @@ async def _page(runtime: Runtime, job: int, vertex: VertexPlan, page: range) -> 
         elif subtask in ended:
             task = _ended(ended[subtask])
         else:
-            reason = Reason.CANCELED if untouched is TaskState.CANCELED else ""
-            task = pb.Task(state=task_state_to_wire(untouched), reason=reason)
-        task.vertex, task.index = vertex.name, vertex.index_of(subtask)
+            task = pb.Task(state=task_state_to_wire(untouched))
+            if untouched is TaskState.CANCELED:
+                task.reason, task.message = Reason.DEPENDENCY_FAILED if skipped else Reason.CANCELED, skipped
+        task.vertex, task.index = vertex.label.name, vertex.index_of(subtask)
         if vertex.entries:
-            task.entry = vertex.entries[subtask].decode(errors="backslashreplace")
+            task.entry = vertex.entries[subtask - vertex.first].decode(errors="backslashreplace")
         tasks.append(task)
     return tasks
 
 
 def _in_flight(job: DefaultScheduler, execution: Execution) -> pb.Task:
-    slot, started = job.pool.slots.get(execution.allocation), execution.timestamps.get(TaskState.RUNNING)
+    slot, started = job.slots.get(execution.allocation), execution.timestamps.get(TaskState.RUNNING)
+    vertex = job.graph.vertex_of(execution.subtask).plan
     return pb.Task(
-        vertex=job.vertex.plan.name,
-        index=job.vertex.plan.index_of(execution.subtask),
+        vertex=vertex.label.name,
+        index=vertex.index_of(execution.subtask),
         attempt=attempt_number(execution.attempt),
         state=task_state_to_wire(execution.state),
         node=slot.node if slot else "",

@@ -66,6 +66,11 @@ class TaskManagersService(taskmanagers_pb2_grpc.TaskManagersServicer):
                 link = self._links.open(self._dispatcher.connect(instance, account, now))
             log.info("node_connected", node=instance.name, slots=instance.slots, held_slots=len(account.held))
             link.errands += [pb.Instruction(forget_job=job) for job in hello.stored_jobs if job not in kept]
+            link.errands += [
+                pb.Instruction(release_partitions=pb.ReleasePartitions(job=job, all=True))
+                for job in hello.partition_jobs
+                if job not in self._dispatcher.jobs
+            ]
             try:
                 self._apply(link, rest)
                 await first_to_end(self._receive(link, reports), self._send(link, context))

@@ -6,12 +6,14 @@ from jobmanager.core.devices import WHOLE
 from jobmanager.core.objects import Allocation
 from jobmanager.core.pools import Node
 from jobmanager.core.sizing import multiplier_of
-from jobmanager.execution.graph import JobSummary
+from jobmanager.execution.graph import JobSummary, VertexSummary
+from jobmanager.execution.plan import JobKind, VertexLabel
 from jobmanager.instances.instance import Instance, Registration
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_source import application_of
 from slotyard.durations import format_duration
 from slotyard.resources import GPUS, VCORE, Resources
+from slotyard.states import JobState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration, resources_to_wire, timestamp
 
@@ -19,6 +21,9 @@ SKEW_WARNING_SECONDS: Final = 10
 
 
 def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
+    kind = job.label.kind
+    # Steps differ in all of this, so it is in their own statuses.
+    shared = VertexLabel("", Resources()) if kind is JobKind.STEPS else job.vertices[0].label
     return pb.JobStatus(
         id=job.id,
         name=job.label.name,
@@ -36,11 +41,12 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
                 indexes=group.indexes,
                 node=group.node,
                 stderr=group.stderr,
+                vertex=group.vertex,
             )
             for group in job.failures
         ],
-        command=job.label.command,
-        resources=resources_to_wire(Resources(job.label.resources)),
+        command=shared.command,
+        resources=resources_to_wire(shared.resources),
         code=job.label.code,
         directory=job.label.directory,
         node_directories={
@@ -48,24 +54,45 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
         },
         retry_of=job.label.retry_of,
         priority=job.label.priority,
-        parallelism=job.label.parallelism,
-        time_limit=duration(job.label.time_limit) if job.label.time_limit else None,
-        memory_max=job.label.memory_max,
-        gpu_type=job.label.gpu_type,
+        parallelism=shared.throttle,
+        time_limit=duration(shared.time_limit) if shared.time_limit else None,
+        memory_max=shared.memory_max,
+        gpu_type=shared.gpu_type,
         multiplier=job.label.multiplier or 1,
-        gang=job.label.gang,
+        gang=shared.gang,
         preemptions=job.preemptions,
         last_preemption=job.last_preemption,
         application=job.label.application or application_of(job.id),
+        kind=kind,
+        vertices=map(_vertex_status, _in_running_order(job)),
+        waiting_for=job.waiting_for if job.state is JobState.CREATED else (),
+        restarts=job.restarts,
+    )
+
+
+def _in_running_order(job: JobSummary) -> list[VertexSummary]:
+    if job.label.kind is JobKind.DATAFLOW:
+        *chains, prepare, commit, clean_up = job.vertices
+        return [prepare, *chains, commit, *([clean_up] if clean_up.tasks else [])]
+    return job.vertices if job.label.kind is JobKind.STEPS else []
+
+
+def _vertex_status(vertex: VertexSummary) -> pb.VertexStatus:
+    label = vertex.label
+    return pb.VertexStatus(
+        name=label.name,
+        tasks=vertex.tasks,
+        command=label.command,
+        resources=resources_to_wire(label.resources),
     )
 
 
 def live_job_status(job: DefaultScheduler, journal_id: str) -> pb.JobStatus:
     status = job_status(job.summary(), journal_id)
-    if application := job.pool.source.application:
+    if application := job.holdings.application:
         status.multiplier = multiplier_of(application)
     status.allocations.extend(
-        allocation_status(slot.allocation) for slot in job.pool.slots.values() if slot.allocation
+        allocation_status(slot.allocation) for slot in job.slots.values() if slot.allocation
     )
     return status
 

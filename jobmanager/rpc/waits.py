@@ -111,9 +111,9 @@ class Waits:
     def _blocked(self, wait: Wait) -> tuple[Slot, DefaultScheduler] | None:
         """The waiter's slot and the job that it waits for, if it is blocked now."""
         parent, job = self._jobs.get(JobId(wait.waiter.job)), self._jobs.get(wait.job)
-        if not parent or parent.stopping or not job or (wait.for_calls and not job.vertex.unfinished):
+        if not parent or parent.stopping or not job or (wait.for_calls and not job.graph.unfinished):
             return None
-        slot = parent.pool.slots.get(wait.waiter.slot)
+        slot = parent.slots.get(wait.waiter.slot)
         if not (slot and slot.node == wait.waiter.node and slot.executions):
             return None
         return None if _task_in(slot).state is TaskState.CANCELING else (slot, job)

@@ -8,7 +8,6 @@ from jobmanager.execution.attempt import Execution
 from jobmanager.execution.vertex import ExecutionJobVertex
 from jobmanager.scheduling.call_ledger import CallLedger
 from jobmanager.scheduling.events import Now
-from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard.attempt_id import attempt_number
 from slotyard.states import ENDED, TaskState
 
@@ -25,13 +24,12 @@ class Withdrawal:
 
 
 class CallSession:
-    def __init__(self, vertex: ExecutionJobVertex, strategy: SchedulingStrategy, now: Now) -> None:
+    def __init__(self, vertex: ExecutionJobVertex, now: Now) -> None:
         self.ledger = CallLedger()
         self.closed = False
         self.recovered = False
         self.detached_since: float | None = now.steady
         self._vertex = vertex
-        self._strategy = strategy
         self._withdrawals: list[Withdrawal] = []
         vertex.add_listener(self._on_transition)
 
@@ -64,7 +62,7 @@ class CallSession:
                 if number in live:
                     live[number].arguments, live[number].callee = arguments, callee
             calls = [call for call in calls if call[0] not in live and call[0] not in ledger.answered_early]
-        self._strategy.tasks_added(self._vertex.add_calls(calls, now.wall), now.wall)
+        self._vertex.make_ready(self._vertex.add_calls(calls, now.wall), now.wall)
 
     def adopt(self, call: int, now: Now) -> Execution | None:
         """An attempt for a call that a node reports and the client has not sent again yet."""

@@ -29,7 +29,7 @@ def find_deadlock(awaited: Mapping[Slot, Collection[DefaultScheduler]], partitio
         stopped = {job for job in jobs if rest.stops(job)}
         still = {slot for slot in stuck if stopped.issuperset(awaited[slot])}
         if still == stuck:
-            return Deadlock(stuck, {job for job in stopped if not job.pool.slots})
+            return Deadlock(stuck, {job for job in stopped if not job.slots})
         stuck = still
     return Deadlock(set(), set())
 
@@ -62,8 +62,8 @@ class _Rest:
                 self._seat(application)
 
     def stops(self, job: DefaultScheduler) -> bool:
-        slots = job.pool.slots.values()
-        if job.stopping or job.ledger.full or not self._stuck.issuperset(slots):
+        slots = job.slots.values()
+        if job.stopping or (job.calls and job.calls.ledger.full) or not self._stuck.issuperset(slots):
             return False
         application = self._partition.applications.by_id.get(application_of(job.graph.id))
         asks = _pending(application) if application else []

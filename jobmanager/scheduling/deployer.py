@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from jobmanager.core.objects import Allocation
 from jobmanager.execution.attempt import Execution
-from jobmanager.execution.graph import ExecutionGraph
+from jobmanager.execution.plan import VertexPlan
+from jobmanager.execution.vertex import ExecutionJobVertex
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import SlotDescriptor, SubmitTasks
 from jobmanager.scheduling.records import Dispatched, JournalBuffer
@@ -16,10 +16,8 @@ from slotyard.states import TaskState
 
 
 class Deployer:
-    def __init__(self, graph: ExecutionGraph, pool: SlotPool, journal: JournalBuffer) -> None:
-        self._graph = graph
-        self._job = graph.id
-        self._vertex = graph.vertex
+    def __init__(self, vertex: ExecutionJobVertex, pool: SlotPool, journal: JournalBuffer) -> None:
+        self._vertex = vertex
         self._pool = pool
         self._journal = journal
 
@@ -66,7 +64,7 @@ class Deployer:
     def _deploy_once_journalled(self, slot: Slot, batch: Sequence[Execution]) -> None:
         versions = [execution.version for execution in batch]
         for execution in batch:
-            self._journal.write(Dispatched(self._job, 0, execution.subtask, execution.attempt, slot.id))
+            self._journal.write(Dispatched(slot.job, execution.subtask, execution.attempt, slot.id))
 
         def journalled(now: Now) -> None:
             current = [each for each, version in zip(batch, versions, strict=True) if each.version == version]
@@ -76,35 +74,37 @@ class Deployer:
         self._journal.after_commit(journalled)
 
     def _deploy(self, slot: Slot, batch: Sequence[Execution], now: Now) -> None:
-        # The guards. The state table refuses an attempt that is not SCHEDULED.
-        assert slot.state is SlotState.ACTIVE and slot.allocation, f"slot {slot.id} is {slot.state}"
-        assert all(execution.allocation == slot.id for execution in batch), "not this slot's attempts"
         self._vertex.transition(batch, TaskState.DEPLOYING, now.wall)
-        shared = None
-        if slot.opened_by is None:
-            shared = self._descriptor(slot, slot.allocation)
-        serial = slot.gateway.send(
-            SubmitTasks(
-                slot.id,
-                shared,
-                [execution.subtask for execution in batch],
-                [execution.attempt for execution in batch],
-                [execution.arguments or b"" for execution in batch],
-                [execution.callee for execution in batch] if batch[0].callee else (),
-            ),
-            now.steady,
-        )
-        if shared:
-            slot.opened_by = serial
+        submit(slot, batch, self._vertex.plan, now)
 
-    def _descriptor(self, slot: Slot, allocation: Allocation) -> SlotDescriptor:
-        label = self._graph.plan.label
-        return SlotDescriptor(
-            self._job,
+
+def submit(slot: Slot, batch: Sequence[Execution], vertex: VertexPlan, now: Now) -> None:
+    """Sends attempts to their slot, after what its tasks share if the node lacks that."""
+    # The guards. The state table has refused any attempt that was not SCHEDULED.
+    allocation = slot.allocation
+    assert slot.state is SlotState.ACTIVE and allocation, f"slot {slot.id} is {slot.state}"
+    assert all(execution.allocation == slot.id for execution in batch), "not this slot's attempts"
+    shared = None
+    if slot.opened_by is None:
+        shared = SlotDescriptor(
+            slot.job,
             allocation.in_force,
-            self._vertex.plan.descriptor,
+            vertex.descriptor,
             slot.env,
             [device.id for device in allocation.devices],
-            label.time_limit,
+            vertex.label.time_limit,
             has_token_cpu(allocation),
         )
+    serial = slot.gateway.send(
+        SubmitTasks(
+            slot.id,
+            shared,
+            [execution.subtask for execution in batch],
+            [execution.attempt for execution in batch],
+            [execution.arguments or b"" for execution in batch],
+            [execution.callee for execution in batch] if batch[0].callee else (),
+        ),
+        now.steady,
+    )
+    if shared:
+        slot.opened_by = serial

@@ -1,20 +1,18 @@
 """The pure whole of a JobManager: routes events to the InstanceManager, the core and each job."""
 
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Final
 
 from jobmanager.core.decisions import Allocated, Decision, Recalled, Resized, Revoked, application_in
-from jobmanager.core.devices import Device
-from jobmanager.core.objects import Allocation
-from jobmanager.core.pools import Node
+from jobmanager.core.objects import Allocation, Application
 from jobmanager.core.rmproxy import RMProxy
-from jobmanager.execution.graph import JobListener
+from jobmanager.execution.graph import ExecutionGraph, JobListener
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.instances.instance import Instance, InstanceId, InstanceState, Registration
 from jobmanager.instances.manager import InstanceManager, Refusal
-from jobmanager.scheduling import recovery
+from jobmanager.scheduling import admission, recovery
 from jobmanager.scheduling.bindings import Binding
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import (
@@ -33,12 +31,14 @@ from jobmanager.scheduling.events import (
     Started,
 )
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
+from jobmanager.scheduling.holdings import Holdings
 from jobmanager.scheduling.home_shim import HomeShim
-from jobmanager.scheduling.records import JobSubmitted, NodeLost, NodeRegistered
+from jobmanager.scheduling.records import Inherited, JobSubmitted, NodeLost, NodeRegistered, StoredJob
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_sizes import SlotSizes
-from jobmanager.scheduling.slot_source import BoundAllocation, OwnAsk, SlotSource, submission_of, terms_of
+from jobmanager.scheduling.slot_source import BoundAllocation, submission_of
 from slotyard.labels import HOSTNAME
+from slotyard.states import JobState
 
 GRANTS_PER_STEP: Final = 2000
 """About a fifth of a second, after which heartbeats and requests get their turn."""
@@ -69,6 +69,9 @@ class Dispatcher:
         self._grants_left = GRANTS_PER_STEP
         self._timed: dict[JobId, None] = {}
         self._dead: list[Instance] = []
+        self._ended: list[ExecutionGraph] = []
+        self._followers: defaultdict[int, list[JobId]] = defaultdict(list)
+        """By job, those that wait for it."""
 
     @property
     def cut_short(self) -> bool:
@@ -110,7 +113,7 @@ class Dispatcher:
         self.instances.disconnect(instance, now.steady)
         if instance.state is not InstanceState.DEAD:
             for slot in list(self.context.slots_by_node[instance.name].values()):
-                self.jobs[slot.job].pool.refile(slot, now)
+                slot.pool.refile(slot, now)
 
     def report(self, gateway: Gateway, event: NodeEvent, now: Now) -> None:
         if not self.instances.heartbeat(gateway.instance.id, now.steady):
@@ -118,19 +121,20 @@ class Dispatcher:
         slots = self.context.slots_by_node[gateway.instance.name]
         match event:
             case Outcomes() if slot := slots.get(event.attempts.allocation):
-                self.jobs[slot.job].reports.outcomes(slot, event, now)
+                self.jobs[slot.job].reports(slot).outcomes(slot, event, now)
                 self.context.wake(slot.job)
             case Outcomes():
                 self._acknowledge_repeat(gateway, event)
             case Started() if slot := slots.get(event.attempts.allocation):
-                self.jobs[slot.job].reports.started(slot, event.attempts, event.at)
+                self.jobs[slot.job].reports(slot).started(slot, event.attempts, event.at)
                 self.context.wake(slot.job)
             case Returned() if slot := slots.get(event.attempts.allocation):
-                self.jobs[slot.job].reports.returned(slot, event.attempts, now)
+                self.jobs[slot.job].reports(slot).returned(slot, event.attempts, now)
             case Freed() if slot := slots.get(event.allocation):
                 self.jobs[slot.job].slot_gone(slot, None, now)
-            case PortLeased() if (slot := slots.get(event.allocation)) and (gang := self.jobs[slot.job].gang):
-                gang.port_leased(event)
+            case PortLeased() if (slot := slots.get(event.allocation)) and self.jobs[slot.job].stages:
+                if gang := self.jobs[slot.job].stages[slot.pool.number].gang:
+                    gang.port_leased(event)
                 self.context.wake(slot.job)
             case SlotResized() if slot := slots.get(event.allocation):
                 self._sizes.answered(slot, event, now)
@@ -147,35 +151,40 @@ class Dispatcher:
                 self._bury(now)
 
     def why_refused(self, plan: JobPlan, patient: bool) -> str | None:
-        """Why the job cannot be submitted. A `patient` one waits for nodes and quotas to change."""
-        submission, terms = submission_of(JobId(self.last_job + 1), plan, 0), terms_of(plan)
-        if cause := self.rm.why_rejected(submission):
-            return cause
-        what = "gang" if terms.gang else "task"
-        if not patient and (cause := self.rm.why_no_quota(submission, terms)):
-            return (
-                f"no quota allows this {what}: {cause}\n"
-                "ask for less, choose another --queue, or wait for a larger quota with --wait-for-nodes"
-            )
-        if patient or not (cause := self.rm.why_no_node(terms)):
-            return None
-        for name, dead in self.instances.dead_hosts.items():
-            if Node(
-                name, dead.registration.capacity, dead.registration.labels, "", _devices_of(dead)
-            ).could_run(terms.shape):
-                cause += f"; {name} could {'help' if terms.gang else 'run it'}, but is down"
-                break
-        return (
-            f"no node can run this {what}: {cause}\n"
-            "ask for something else, or wait for such a node with --wait-for-nodes"
+        return admission.why_refused(
+            self.rm, self.instances.dead_hosts, JobId(self.last_job + 1), plan, patient
         )
 
-    def submit(self, plan: JobPlan, key: str, spec: bytes, now: Now) -> JobId:
-        """Takes a job that `why_refused` has nothing against."""
+    def submit(
+        self,
+        plan: JobPlan,
+        key: str,
+        spec: bytes,
+        now: Now,
+        ended: Mapping[int, JobState] = {},
+        finished: Sequence[int] = (),
+    ) -> JobId:
+        """Takes a job that `why_refused` has nothing against.
+
+        Each job that it waits for is running, or in `ended`. It inherits the subtasks in `finished` from
+        the job that it retries.
+        """
         self.last_job += 1
         job = self._add_job(JobId(self.last_job), plan, None, now.wall, now)
+        if finished:
+            job.work.restore(StoredJob(job.summary(), spec, list(finished)), now)
         job.start(now)
         self.journal.write(JobSubmitted(job.summary(), key, spec))
+        for vertex in job.graph.vertices if finished else ():
+            if len(vertex.untouched) < len(subtasks := vertex.subtasks):
+                self.journal.write(
+                    Inherited(job.graph.id, plan.label.retry_of, subtasks.start, subtasks.stop)
+                )
+        for awaited in sorted(job.graph.waiting_for):
+            if awaited in ended:
+                job.awaited_ended(awaited, ended[awaited], now)
+            else:
+                self._followers[awaited].append(job.graph.id)
         return job.graph.id
 
     def bind(
@@ -190,10 +199,12 @@ class Dispatcher:
         self.home_shim.bound(allocation, Binding(allocation.id, container, run, job))
         return job
 
-    def restore_job(self, plan: JobPlan, stored: recovery.StoredJob, now: Now) -> None:
+    def restore_job(self, plan: JobPlan, stored: StoredJob, now: Now) -> None:
         summary = stored.summary
         job = self._add_job(summary.id, plan, summary.queue, min(summary.timestamps.values()), now)
-        recovery.restore(job, stored, self.gateways, self.context.epoch, now)
+        recovery.restore(job, stored, self.gateways, now)
+        for awaited in summary.waiting_for if summary.state is JobState.CREATED else ():
+            self._followers[awaited].append(summary.id)
 
     def tick(self, now: Now) -> None:
         """Call a few times a second, before a step."""
@@ -223,6 +234,10 @@ class Dispatcher:
                 if job_id in self.jobs:
                     self._advance(self.jobs[job_id], now)
                 touched[job_id] = woken.pop(job_id)
+            while self._ended:
+                ended = self._ended.pop()
+                for follower in filter(None, map(self.jobs.get, self._followers.pop(ended.id, ()))):
+                    follower.awaited_ended(ended.id, ended.state, now)
 
     def _place(self, now: Now) -> None:
         """Lets the core decide, and passes its decisions on."""
@@ -250,44 +265,48 @@ class Dispatcher:
         match decision:
             case Allocated() if job:
                 for allocation in decision.allocations:
-                    job.pool.accept(allocation.id, allocation)
+                    job.holdings.pools[allocation.ask].accept(allocation.id, allocation)
                     node = self.gateways[allocation.node.id].instance
                     job.slot_opened_on(node.name, node.registration.directory)
-            case Recalled() if job and decision.allocation.live:
-                job.pool.refile(job.pool.slots[decision.allocation.id], now)
+            case Recalled(allocation) if job and allocation.live:
+                job.slots[allocation.id].pool.refile(job.slots[allocation.id], now)
             case Resized(allocation) if job and allocation.live:
-                job.pool.record(job.pool.slots[allocation.id])
+                slot = job.slots[allocation.id]
+                slot.pool.record(slot)
                 self._sizes.changed(allocation)
-                job.pool.refile(job.pool.slots[allocation.id], now)
+                slot.pool.refile(slot, now)
             case Revoked() if job and decision.allocation.live:
-                job.preempt(job.pool.slots[decision.allocation.id], decision.message, now)
+                job.preempt(job.slots[decision.allocation.id], decision.message, now)
 
     def _advance(self, job: DefaultScheduler, now: Now) -> None:
         job.advance(now)
-        if job.has_timer and not job.ended:
+        if job.work.has_timer and not job.ended:
             self._timed[job.graph.id] = None
         else:
             self._timed.pop(job.graph.id, None)
         if job.ended:
             del self.jobs[job.graph.id]
             self.bindings.job_ended(job.graph.plan.label.bound_to, job.graph.id)
+            self._ended.append(job.graph)
 
     def _add_job(
         self, job_id: JobId, plan: JobPlan, queue: str | None, at: float, now: Now
     ) -> DefaultScheduler:
-        source: SlotSource
+        origin: Application | BoundAllocation
         if plan.label.bound_to:
             allocation = self.bindings.get(plan.label.bound_to)
-            source = BoundAllocation(
-                self.rm, allocation, allocation.application.queue.path if allocation else queue or ""
-            )
+            origin = BoundAllocation(self.rm, allocation)
             # Its shim decides whether it runs again.
-            plan = replace(plan, vertex=replace(plan.vertex, no_requeue=True))
+            plan = replace(plan, vertices=[replace(plan.vertices[0], no_requeue=True)])
             if allocation:
+                queue = allocation.application.queue.path
                 self.bindings.job_started(allocation.id, job_id)
         else:
-            source = OwnAsk(self.rm, job_id, plan, at, queue)
-        job = self.jobs[job_id] = DefaultScheduler(job_id, plan, self.context, source, now)
+            origin = self.rm.add_application(self.rm.home, submission_of(job_id, plan, at), queue)
+            assert not origin.ended, origin.message
+            queue = origin.queue.path
+        holdings = Holdings(job_id, self.context, origin, plan.label.priority)
+        job = self.jobs[job_id] = DefaultScheduler(plan, holdings, queue or "", now)
         for listener in self.job_listeners:
             job.graph.add_listener(listener)
         return job
@@ -297,7 +316,11 @@ class Dispatcher:
         self.context.slots_by_node[instance.name] = {}
         labels = {**instance.registration.labels, HOSTNAME: instance.name}
         self.rm.add_node(
-            self.rm.home, instance.name, instance.registration.capacity, labels, _devices_of(instance)
+            self.rm.home,
+            instance.name,
+            instance.registration.capacity,
+            labels,
+            admission.devices_of(instance),
         )
 
     def _on_instance(self, instance: Instance) -> None:
@@ -326,7 +349,7 @@ class Dispatcher:
     def _acknowledge_repeat(self, gateway: Gateway, outcomes: Outcomes) -> None:
         """Outcomes of a slot that is already free were taken before, but may not be safe yet."""
         job = self.jobs.get(JobId(outcomes.job))
-        when_safe = job.ledger.when_safe if job else self.journal.after_commit
+        when_safe = job.when_safe if job else self.journal.after_commit
         when_safe(lambda _: gateway.acknowledge(outcomes.id))
         if job:
             job.wake()
@@ -342,7 +365,3 @@ class Dispatcher:
         if gateway.confirm(report.follows, now.steady) > self.instances.heartbeat_timeout:
             # A deployment has timed out. The node's next account says which tasks to deploy again.
             self.disconnect(gateway.instance, now)
-
-
-def _devices_of(instance: Instance) -> list[Device]:
-    return [Device(each.id, each.type) for each in instance.registration.gpus]

@@ -1,22 +1,37 @@
-"""Ends attempts that did not finish, and decides which of them run again."""
+"""Ends the attempts of a command or of calls that did not finish, and decides which of them run again."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import Final
 
 from jobmanager.execution.attempt import Detail, Execution
 from jobmanager.execution.graph import ExecutionGraph
+from jobmanager.execution.vertex import ExecutionJobVertex
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.ledger import End, Ledger
 from jobmanager.scheduling.records import JobChanged, Undispatched
 from jobmanager.scheduling.slot_source import SlotSource
-from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard import limits
 from slotyard.attempt_id import attempt_number
 from slotyard.sizes import format_size
 from slotyard.states import JobState, Reason, TaskState
 
 NEVER_STARTED = Detail(Reason.CANCELED, "cancelled before it started", unstarted=True)
+_NOT_FAILURES: Final = (Reason.CANCELED, Reason.DEPENDENCY_FAILED)
+
+
+def lost_with_node(execution: Execution, node: str, cause: str, now: Now) -> End:
+    started = execution.timestamps.get(TaskState.RUNNING)
+    detail = Detail(Reason.NODE_LOST, f"node {node} was lost: {cause}", logged=started is not None)
+    return End(detail, node, started, max(now.wall, started or 0))
+
+
+def note_preemption(graph: ExecutionGraph, detail: Detail, context: Context) -> None:
+    if detail.reason == Reason.PREEMPTED:
+        graph.preemptions += 1
+        graph.last_preemption = detail.message
+        context.journal.write(JobChanged(graph.summary()))
 
 
 class Failover:
@@ -25,15 +40,16 @@ class Failover:
     def __init__(
         self,
         graph: ExecutionGraph,
-        strategy: SchedulingStrategy,
+        vertex: ExecutionJobVertex,
         ledger: Ledger,
         context: Context,
         source: SlotSource,
     ) -> None:
         self._source = source
         self._graph = graph
-        self._vertex = graph.vertex
-        self._strategy = strategy
+        self._vertex = vertex
+        self.given_up: Callable[[int, Now], None] = lambda subtask, now: None
+        """Hears of a subtask that will never finish."""
         self._ledger = ledger
         self._context = context
         self._restarting = 0
@@ -50,7 +66,7 @@ class Failover:
                 self.cancel_unstarted([execution], now)
                 continue
             if self._vertex.plan.no_requeue:
-                self._context.journal.write(Undispatched(self._graph.id, 0, execution.subtask))
+                self._context.journal.write(Undispatched(self._graph.id, execution.subtask))
             if execution.arguments is None:
                 self._vertex.forget(execution)
             else:
@@ -63,18 +79,14 @@ class Failover:
         self.requeue_unstarted([each for each in batch if each.state is TaskState.SCHEDULED], now)
         for execution in batch:
             if execution.state in (TaskState.DEPLOYING, TaskState.RUNNING, TaskState.CANCELING):
-                started = execution.timestamps.get(TaskState.RUNNING)
-                detail = Detail(
-                    Reason.NODE_LOST, f"node {node} was lost: {cause}", logged=started is not None
-                )
-                self.end(execution, End(detail, node, started, max(now.wall, started or 0)), now)
+                self.end(execution, lost_with_node(execution, node, cause, now), now)
 
     def end(self, execution: Execution, end: End, now: Now) -> None:
         if execution.state is TaskState.CANCELING and end.detail.reason != Reason.CANCELED:
             end = replace(end, detail=replace(end.detail, reason=Reason.CANCELED, message="cancelled"))
-        state = TaskState.CANCELED if end.detail.reason == Reason.CANCELED else TaskState.FAILED
+        state = TaskState.CANCELED if end.detail.reason in _NOT_FAILURES else TaskState.FAILED
         self._vertex.transition([execution], state, end.ended)
-        self.note_preemption(end.detail)
+        note_preemption(self._graph, end.detail, self._context)
         memory = execution.memory
         again = state is TaskState.FAILED and self._may_restart(execution, end.detail)
         end = self._with_advice(end, execution.memory if execution.memory > memory else 0)
@@ -88,16 +100,10 @@ class Failover:
                     f"it lost its node {execution.losses} times, which is the limit; {end.detail.message}"
                 )
                 end = replace(end, detail=replace(end.detail, message=message))
-            index, detail = self._vertex.plan.index_of(execution.subtask), end.detail
-            self._graph.failures.add(index, detail.reason, detail.message, end.node, detail.stderr)
+            self._graph.add_failure(execution.subtask, end.detail, end.node)
         self._ledger.ended(execution, end, final=True)
         self.retire([execution])
-
-    def note_preemption(self, detail: Detail) -> None:
-        if detail.reason == Reason.PREEMPTED:
-            self._graph.preemptions += 1
-            self._graph.last_preemption = detail.message
-            self._context.journal.write(JobChanged(self._graph.summary()))
+        self.given_up(execution.subtask, now)
 
     def retire(self, batch: Sequence[Execution]) -> None:
         """Once their outcomes are safe, the journal need no longer guard tasks against a second start."""
@@ -106,13 +112,13 @@ class Failover:
 
         def safe(now: Now) -> None:
             for execution in batch:
-                self._context.journal.write(Undispatched(self._graph.id, 0, execution.subtask))
+                self._context.journal.write(Undispatched(self._graph.id, execution.subtask))
 
         self._ledger.when_safe(safe)
 
     def _may_restart(self, execution: Execution, detail: Detail) -> bool:
         plan = self._vertex.plan
-        if self._graph.state not in (JobState.RUNNING, JobState.RESTARTING) or plan.no_requeue:
+        if not self._graph.running or plan.no_requeue:
             return False
         if detail.reason == Reason.PREEMPTED:
             return (
@@ -128,13 +134,13 @@ class Failover:
         return execution.failures <= plan.retries
 
     def _ran_out_below_maximum(self, detail: Detail) -> bool:
-        most = self._graph.plan.label.memory_max
+        most = self._vertex.plan.label.memory_max
         return detail.reason == Reason.OUT_OF_MEMORY and 0 < detail.memory_limit < most
 
     def _give_more_memory(self, execution: Execution, detail: Detail) -> bool:
         if not self._ran_out_below_maximum(detail):
             return False
-        most = self._graph.plan.label.memory_max
+        most = self._vertex.plan.label.memory_max
         more = self._source.more_memory(max(detail.memory_limit, execution.memory), most)
         execution.memory = max(more, execution.memory)
         return more > 0
@@ -168,7 +174,7 @@ class Failover:
         def journalled(now: Now) -> None:
             self._restarting -= 1
             if execution.state is TaskState.CREATED:
-                self._strategy.restart([execution], now.wall)
+                self._vertex.make_ready([execution], now.wall, first=True)
             if not self._restarting and self._graph.state is JobState.RESTARTING:
                 self._graph.transition(JobState.RUNNING, now.wall)
             self._context.wake(self._graph.id)

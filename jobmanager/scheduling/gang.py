@@ -10,17 +10,17 @@ from dataclasses import replace
 
 from jobmanager.execution.attempt import Detail, EndedAttempt, Execution
 from jobmanager.execution.graph import ExecutionGraph
+from jobmanager.execution.vertex import ExecutionJobVertex
 from jobmanager.scheduling import rendezvous
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.deployer import Deployer
 from jobmanager.scheduling.events import Now, PortLeased
-from jobmanager.scheduling.failover import Failover
+from jobmanager.scheduling.failover import Failover, note_preemption
 from jobmanager.scheduling.gateway import CancelTasks, LeasePort
 from jobmanager.scheduling.ledger import End, JournalLedger
 from jobmanager.scheduling.records import AttemptsEnded
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_pool import SlotPool
-from jobmanager.scheduling.strategy import SchedulingStrategy
 from slotyard import limits
 from slotyard.states import JobState, Reason, TaskState
 
@@ -29,14 +29,15 @@ class Gang(Failover):
     def __init__(
         self,
         graph: ExecutionGraph,
-        strategy: SchedulingStrategy,
+        vertex: ExecutionJobVertex,
         ledger: JournalLedger,
         context: Context,
         pool: SlotPool,
         deployer: Deployer,
     ) -> None:
-        super().__init__(graph, strategy, ledger, context, pool.source)
-        self.size = graph.plan.label.gang
+        super().__init__(graph, vertex, ledger, context, pool.source)
+        self.size = vertex.plan.label.gang
+        self._first = vertex.plan.first
         self.error = ""
         """Names the first failure, once the gang has failed for good."""
         self.memory = 0
@@ -57,6 +58,11 @@ class Gang(Failover):
     def assembling(self) -> bool:
         return self._vertex.waiting == self.size
 
+    @property
+    def breaking(self) -> bool:
+        """A member has ended badly, and what follows has yet to be decided."""
+        return bool(self._ends)
+
     def restore(self, attempts: Sequence[EndedAttempt], now: Now) -> None:
         rounds: defaultdict[int, list[EndedAttempt]] = defaultdict(list)
         for attempt in attempts:
@@ -67,7 +73,7 @@ class Gang(Failover):
                 self._charge(cause)
         ended = {attempt.subtask: TaskState(attempt.state) for attempt in rounds[self._round]}
         self._ends = [each for each in rounds[self._round] if each.state != TaskState.FINISHED]
-        self._strategy.restart(self._vertex.start_over(self._round, ended, now.wall), now.wall)
+        self._vertex.make_ready(self._vertex.start_over(self._round, ended, now.wall), now.wall)
         if self._ends and not self._vertex.unfinished:
             self._conclude(now)
 
@@ -91,23 +97,23 @@ class Gang(Failover):
         if self._lease is None or self._lease.allocation != first.id:
             return
         if not self._lease.port:
-            self._end_unstarted(0, Detail(Reason.LAUNCH_FAILED, self._lease.error), first.node, now)
+            self._end_unstarted(self._first, Detail(Reason.LAUNCH_FAILED, self._lease.error), first.node, now)
             self.reconsider(now)
         elif all(slot.state is SlotState.ACTIVE and slot.gateway.connected for slot in slots):
             members = rendezvous.variables([slot.gateway.instance for slot in slots], self._lease)
-            for rank, (slot, env) in enumerate(zip(slots, members, strict=True)):
-                execution = self._vertex.claim(rank)
+            for subtask, slot, env in zip(self._vertex.subtasks, slots, members, strict=True):
+                execution = self._vertex.claim(subtask)
                 assert execution
                 slot.env = env
                 self._deployer.send(slot, [execution], now)
 
     def reconsider(self, now: Now) -> None:
         """Stops the rest when a member has ended badly, and starts the next round when all have ended."""
-        if self._pool.recovering or self.assembling:
+        if self.assembling:
             return
-        for rank in self._vertex.in_line() if not self._ends else ():
+        for subtask in self._vertex.in_line() if not self._ends else ():
             detail = Detail(Reason.NODE_LOST, "its slot was lost while the rest of its gang ran")
-            self._end_unstarted(rank, detail, "", now)
+            self._end_unstarted(subtask, detail, "", now)
         if self._ends and self._vertex.unfinished:
             self._stop_rest(now)
         if self._ends and not self._vertex.unfinished:
@@ -119,18 +125,18 @@ class Gang(Failover):
         execution.memory = self.memory
         end = self._with_advice(end, execution.memory if self._give_more_memory(execution, end.detail) else 0)
         self._ends.append(self._journal_ledger.record(execution, end, final=False))
-        self.note_preemption(end.detail)
+        note_preemption(self._graph, end.detail, self._context)
         self.retire([execution])
         self._context.wake(self._graph.id)
 
-    def _end_unstarted(self, rank: int, detail: Detail, node: str, now: Now) -> None:
-        execution = self._vertex.claim(rank)
+    def _end_unstarted(self, subtask: int, detail: Detail, node: str, now: Now) -> None:
+        execution = self._vertex.claim(subtask)
         assert execution
         self.end(execution, End(replace(detail, unstarted=True), node, None, now.wall), now)
 
     def _stop_rest(self, now: Now) -> None:
         first = self._ends[0]
-        message = f"stopped with its gang, since rank {first.subtask} {_fate(first)}"
+        message = f"stopped with its gang, since rank {first.subtask - self._first} {_fate(first)}"
         for slot in list(self._pool.slots.values()):
             for execution in list(slot.executions.values()):
                 if execution.state is TaskState.SCHEDULED:
@@ -141,26 +147,28 @@ class Gang(Failover):
                     self._vertex.transition([execution], TaskState.CANCELING, now.wall)
                     stop = CancelTasks(slot.id, [execution.subtask], True, Reason.CANCELED, message)
                     slot.gateway.send(stop, now.steady)
-        for rank in self._vertex.in_line():
-            self._end_unstarted(rank, Detail(Reason.CANCELED, message), "", now)
+        for subtask in self._vertex.in_line():
+            self._end_unstarted(subtask, Detail(Reason.CANCELED, message), "", now)
 
     def _conclude(self, now: Now) -> None:
         ends, self._ends = self._ends, []
         cause = _cause(ends)
-        running = self._graph.state in (JobState.RUNNING, JobState.RESTARTING)
-        if cause and self._charge(cause) and running and not self._vertex.plan.no_requeue:
+        rank = cause.subtask - self._first if cause else 0
+        if cause and self._charge(cause) and self._graph.running and not self._vertex.plan.no_requeue:
             self._round += 1
-            self.last_break = f"rank {cause.subtask} ended its attempt {cause.number}: {cause.message}"
-            self._graph.transition(JobState.RESTARTING, now.wall)
+            self.last_break = f"rank {rank} ended its attempt {cause.number}: {cause.message}"
+            if self._graph.state is JobState.RUNNING:
+                self._graph.transition(JobState.RESTARTING, now.wall)
+                self._graph.transition(JobState.RUNNING, now.wall)
             # Its next slots follow these outcomes into the journal, and nothing is deployed before that.
-            self._strategy.restart(self._vertex.start_over(self._round, {}, now.wall), now.wall)
-            self._graph.transition(JobState.RUNNING, now.wall)
+            self._vertex.make_ready(self._vertex.start_over(self._round, {}, now.wall), now.wall)
             return
         self._context.journal.write(AttemptsEnded([each._replace(final=True) for each in ends]))
         if cause:
             where = f" on {cause.node}" if cause.node else ""
-            self.error = f"rank {cause.subtask} failed first{where}: {cause.message}"
-            self._graph.failures.add(cause.subtask, cause.reason, cause.message, cause.node, cause.stderr)
+            self.error = f"rank {rank} failed first{where}: {cause.message}"
+            self._graph.add_failure(cause.subtask, cause, cause.node)
+        self.given_up((cause or ends[0]).subtask, now)
 
     def _charge(self, cause: EndedAttempt) -> bool:
         """Counts a round against the bound for its cause, and says whether another may follow."""

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from jobmanager.instances.instance import Instance, InstanceState
+from jobmanager.instances.instance import Instance, InstanceId, InstanceState, Location
 from slotyard.resources import Resources
 
 
@@ -64,7 +64,24 @@ class SetTimeLimit:
     seconds: float
 
 
-Instruction = SubmitTasks | CancelTasks | FreeSlot | LeasePort | ResizeSlot | SetTimeLimit
+@dataclass(frozen=True, slots=True)
+class ReleasePartitions:
+    job: int
+    partitions: Sequence[tuple[int, int, int]] | None
+    """The edge, index and attempt of each. None: all of the job's."""
+
+
+Instruction = (
+    SubmitTasks
+    | CancelTasks
+    | FreeSlot
+    | LeasePort
+    | ResizeSlot
+    | SetTimeLimit
+    | ReleasePartitions
+    | Location
+)
+"""A Location is that of another node's data port."""
 
 
 class Gateway:
@@ -80,6 +97,7 @@ class Gateway:
         """Rises whenever instructions may have been dropped."""
         self._to_flush = to_flush
         self._serial = 0
+        self._peers: set[InstanceId] = set()
         self._unconfirmed: deque[tuple[int, float]] = deque()
 
     @property
@@ -96,6 +114,12 @@ class Gateway:
                 self._unconfirmed.append((self._serial, now))
         return self._serial
 
+    def introduce(self, peer: Instance, now: float) -> None:
+        """Tells the node where another is, unless it knows."""
+        if peer.id not in self._peers and peer is not self.instance:
+            self._peers.add(peer.id)
+            self.send(peer.registration.location, now)
+
     def acknowledge(self, outcomes: int) -> None:
         if self.connected:
             self.acknowledged.append(outcomes)
@@ -108,6 +132,7 @@ class Gateway:
 
     def reset(self) -> None:
         self.connections += 1
+        self._peers.clear()
         self.outbox.clear()
         self.acknowledged.clear()
         self._unconfirmed.clear()

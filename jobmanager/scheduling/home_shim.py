@@ -213,10 +213,10 @@ class HomeShim:
 
     def _stop_jobs(self, allocation: Allocation, message: str, preempted: bool, now: Now) -> None:
         for job in map(self._jobs.__getitem__, self.bindings.jobs_in(allocation.id)):
-            started = [slot for slot in job.pool.slots.values() if slot.executions]
+            started = [slot for slot in job.slots.values() if slot.executions]
             if preempted and started:
                 job.preempt(started[0], message, now)
-            elif job.vertex.unfinished:
+            elif job.graph.unfinished:
                 job.cancel(message, now)
             # The core decides in the middle of a step, when a job that is awake has declared its needs.
             job.declare_needs(now)

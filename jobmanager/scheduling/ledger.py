@@ -58,7 +58,6 @@ class JournalLedger:
             ended.append(
                 EndedAttempt(
                     self._job,
-                    0,
                     subtask,
                     number,
                     state,
@@ -74,21 +73,22 @@ class JournalLedger:
                 )
             )
             if subtask in outcomes.details and outcomes.details[subtask].logged:
-                self._journal.write(LogWritten(self._job, 0, subtask, number, node))
+                self._journal.write(LogWritten(self._job, subtask, number, node))
         self._journal.write(AttemptsEnded(ended))
 
     def ended(self, execution: Execution, end: End, final: bool) -> None:
         self.record(execution, end, final)
 
-    def record(self, execution: Execution, end: End, final: bool) -> EndedAttempt:
+    def record(
+        self, execution: Execution, end: End, final: bool, value: bytes = b"", state: TaskState | None = None
+    ) -> EndedAttempt:
         detail, number = end.detail, attempt_number(execution.attempt)
         self._tails += bool(detail.stderr)
         attempt = EndedAttempt(
             job=self._job,
-            vertex=0,
             subtask=execution.subtask,
             number=number,
-            state=execution.state.value,
+            state=(state or execution.state).value,
             final=final,
             node=end.node,
             reason=detail.reason,
@@ -100,10 +100,11 @@ class JournalLedger:
             peak_memory=end.usage[0],
             cpu_seconds=end.usage[1],
             next_memory=execution.memory,
+            value=value,
         )
         self._journal.write(AttemptsEnded([attempt]))
         if detail.logged:
-            self._journal.write(LogWritten(self._job, 0, execution.subtask, number, end.node))
+            self._journal.write(LogWritten(self._job, execution.subtask, number, end.node))
         return attempt
 
     def when_safe(self, continuation: Continuation) -> None:

@@ -32,11 +32,26 @@ class AttemptsEnded:
     attempts: Sequence[EndedAttempt]
 
 
+class Superseded(NamedTuple):
+    """A subtask that had finished must run again."""
+
+    job: int
+    subtask: int
+
+
+class Inherited(NamedTuple):
+    """A job counts as its own what another finished, among the subtasks from `start` and below `stop`."""
+
+    job: int
+    other: int
+    start: int
+    stop: int
+
+
 class LogWritten(NamedTuple):
     """Where the complete log of an attempt is. A runner's log has its slot's id as subtask."""
 
     job: int
-    vertex: int
     subtask: int
     number: int
     node: str
@@ -46,7 +61,6 @@ class Dispatched(NamedTuple):
     """A task that must never start twice is about to be sent."""
 
     job: int
-    vertex: int
     subtask: int
     attempt: int
     allocation: int
@@ -54,14 +68,13 @@ class Dispatched(NamedTuple):
 
 class Undispatched(NamedTuple):
     job: int
-    vertex: int
     subtask: int
 
 
 class SlotHeld(NamedTuple):
     allocation: int
     job: int
-    vertex: int
+    pool: int
     node: str
     charged: bool
     """False once the slot is free and its node only keeps results that the client does not have yet."""
@@ -103,10 +116,28 @@ class AllocationIssued:
     allocation: int
 
 
+@dataclass(slots=True)
+class StoredJob:
+    """All that the journal has of a job that had not ended."""
+
+    summary: JobSummary
+    spec: bytes
+    finished: list[int] = field(default_factory=list)
+    """The subtasks that finished, in order."""
+    unfinished: list[EndedAttempt] = field(default_factory=list)
+    """Every attempt that failed or was cancelled, by subtask and number."""
+    attempts: list[EndedAttempt] = field(default_factory=list)
+    """Likewise every attempt that has ended, if the job is a dataflow or has a gang."""
+    slots: list[SlotHeld] = field(default_factory=list)
+    dispatched: list[Dispatched] = field(default_factory=list)
+
+
 Record = (
     JobSubmitted
     | JobChanged
     | AttemptsEnded
+    | Superseded
+    | Inherited
     | LogWritten
     | Dispatched
     | Undispatched

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import Final
+from typing import TYPE_CHECKING, Final
 
 from jobmanager.core.objects import Allocation
 from jobmanager.execution.attempt import Execution
@@ -12,6 +12,9 @@ from jobmanager.scheduling.events import SlotResized
 from jobmanager.scheduling.gateway import Gateway
 from slotyard import limits
 from slotyard.resources import VCORE
+
+if TYPE_CHECKING:
+    from jobmanager.scheduling.slot_pool import SlotPool
 
 
 class SlotState(Enum):
@@ -37,6 +40,7 @@ TRANSITIONS: Final[Mapping[SlotState, frozenset[SlotState]]] = {
 class Slot:
     id: int
     job: JobId
+    pool: "SlotPool"
     gateway: Gateway
     allocation: Allocation | None
     """None when it is no longer charged."""

@@ -1,13 +1,13 @@
-"""The slots of one job: asks for them, knows which have room, and gives them back."""
+"""A job's slots of one kind: asks for them, knows which have room, and gives them back."""
 
 from collections.abc import Iterator
 from typing import Final
 
 from jobmanager.core.objects import Allocation, Grant
-from jobmanager.execution.plan import JobId, JobPlan
-from jobmanager.scheduling.context import Context
+from jobmanager.execution.plan import VertexPlan
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
+from jobmanager.scheduling.holdings import Holdings
 from jobmanager.scheduling.records import SlotDropped, SlotHeld, decode, encode
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_source import SlotSource
@@ -18,20 +18,23 @@ QUEUE_SECONDS: Final = 0.12
 
 
 class SlotPool:
-    def __init__(self, job: JobId, plan: JobPlan, context: Context, source: SlotSource) -> None:
+    def __init__(self, number: int, vertex: VertexPlan, holdings: Holdings, source: SlotSource) -> None:
+        self.number = number
+        """Names it in the journal."""
         self.slots: dict[int, Slot] = {}
         """All that are not FREE."""
-        self.recovering = 0
-        self.depth_limit = 1 if plan.vertex.no_requeue else limits.QUEUE_AHEAD
-        self.limit = plan.vertex.throttle
+        self.depth_limit = 1 if vertex.no_requeue else limits.QUEUE_AHEAD
+        self.limit = vertex.label.throttle
         """The most slots that it may use. 0: any number."""
         self._large: dict[Slot, None] = {}
         """Each serves only tasks that have outgrown the usual memory, and is in none of the counts below."""
         self._large_wanted = 0
         self._releasing = 0
-        self._job = job
-        self._runs_calls = plan.vertex.indexes is None
-        self._context = context
+        self._job = holdings.job
+        self._runs_calls = vertex.indexes is None
+        self._context = holdings.context
+        self._holdings = holdings
+        holdings.pools.update(dict.fromkeys(source.asks, self))
         self.source = source
         self._pending = 0
         self._task_seconds: float | None = None
@@ -75,7 +78,7 @@ class SlotPool:
     def accept(self, slot_id: int, allocation: Allocation) -> None:
         """Takes a new allocation. Nothing is deployed to it until it is in the journal."""
         gateway = self._context.gateways[allocation.node.id]
-        slot = self._add(Slot(slot_id, self._job, gateway, allocation, SlotState.PENDING))
+        slot = self._add(Slot(slot_id, self._job, self, gateway, allocation, SlotState.PENDING))
         if self.source.is_large(allocation):
             self._large[slot] = None
         else:
@@ -91,7 +94,7 @@ class SlotPool:
     def record(self, slot: Slot) -> None:
         assert slot.allocation
         self._context.journal.write(
-            SlotHeld(slot.id, self._job, 0, slot.node, True, encode(slot.allocation.grant))
+            SlotHeld(slot.id, self._job, self.number, slot.node, True, encode(slot.allocation.grant))
         )
 
     def recover(self, held: SlotHeld, gateway: Gateway) -> None:
@@ -100,8 +103,8 @@ class SlotPool:
             if held.charged
             else None
         )
-        self._add(Slot(held.allocation, self._job, gateway, allocation, SlotState.RECOVERING))
-        self.recovering += 1
+        self._add(Slot(held.allocation, self._job, self, gateway, allocation, SlotState.RECOVERING))
+        self._holdings.recovering += 1
 
     def activate(self, slot: Slot, now: Now) -> None:
         self._leave(slot, SlotState.ACTIVE)
@@ -139,6 +142,10 @@ class SlotPool:
         elif slot not in self._idle_since:
             self._idle_since[slot] = now.steady
             self.source.set_idle(slot.allocation, True)
+
+    def idle(self) -> Iterator[Slot]:
+        """The latest first, so that others can expire."""
+        return reversed(self._idle_since)
 
     def with_room(self) -> Iterator[tuple[Slot, int]]:
         """Each slot that can take tasks, and how many. The latest idle is first, so others can expire."""
@@ -178,23 +185,28 @@ class SlotPool:
         self._large.pop(slot, None)
         if slot.allocation:
             self.source.release(slot.allocation)
-        del self.slots[slot.id], self._context.slots_by_node[slot.node][slot.id]
-        held = SlotHeld(slot.id, self._job, 0, slot.node, charged=False)
+        del (
+            self.slots[slot.id],
+            self._holdings.slots[slot.id],
+            self._context.slots_by_node[slot.node][slot.id],
+        )
+        held = SlotHeld(slot.id, self._job, self.number, slot.node, charged=False)
         self._context.journal.write(held if slot.unacknowledged else SlotDropped(slot.id))
         self._context.wake(self._job)
 
-    def acknowledge(self, slot: Slot, outcomes: int) -> None:
+    def acknowledge(self, slot: Slot, outcomes: int, now: Now) -> None:
         slot.gateway.acknowledge(outcomes)
         slot.unacknowledged -= 1
         if slot.state is SlotState.FREE and not slot.unacknowledged:
             self._context.journal.write(SlotDropped(slot.id))
 
     def _add(self, slot: Slot) -> Slot:
-        self.slots[slot.id] = self._context.slots_by_node[slot.node][slot.id] = slot
+        self.slots[slot.id] = self._holdings.slots[slot.id] = slot
+        self._context.slots_by_node[slot.node][slot.id] = slot
         return slot
 
     def _leave(self, slot: Slot, state: SlotState) -> None:
-        self.recovering -= slot.state is SlotState.RECOVERING
+        self._holdings.recovering -= slot.state is SlotState.RECOVERING
         if slot not in self._large:
             self._releasing -= slot.state is SlotState.RELEASING
             self._pending -= slot.state is SlotState.PENDING
@@ -206,7 +218,7 @@ class SlotPool:
 
     def _must_go(self, allocation: Allocation) -> bool:
         """Whether the slot goes back once it is empty. One that cannot grow is replaced by a larger one."""
-        if allocation.releasing or (allocation.growth and self.source.application):
+        if allocation.releasing or (allocation.growth and self.source.asks):
             return True
         return 0 < self.limit < len(self.slots) - len(self._large) - self._releasing + self._large_wanted
 

@@ -76,6 +76,6 @@ class SlotSizes:
 
     def _slots_in(self, allocation: Allocation) -> list[Slot]:
         if job := self._jobs.get(JobId(allocation.application.submission.job)):
-            return [job.pool.slots[allocation.id]]
+            return [job.slots[allocation.id]]
         bound = map(self._jobs.__getitem__, self._bindings.jobs_in(allocation.id))
-        return [slot for job in bound for slot in job.pool.slots.values()]
+        return [slot for job in bound for slot in job.slots.values()]

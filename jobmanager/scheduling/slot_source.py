@@ -2,12 +2,12 @@
 
 from typing import Protocol
 
-from jobmanager.core.explain import Explanation
 from jobmanager.core.objects import (
     Allocation,
     AllocationId,
     Application,
     ApplicationId,
+    Ask,
     Grant,
     Shape,
     Submission,
@@ -15,7 +15,7 @@ from jobmanager.core.objects import (
 )
 from jobmanager.core.placement import Applicant
 from jobmanager.core.rmproxy import RMProxy
-from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.execution.plan import JobId, JobPlan, VertexPlan
 from slotyard.resources import GPU_TYPE, GPUS, MEMORY, Resources
 
 
@@ -33,23 +33,21 @@ def submission_of(job: JobId, plan: JobPlan, at: float) -> Submission:
     )
 
 
-def terms_of(plan: JobPlan) -> Terms:
-    vertex = plan.vertex
-    typed = {GPU_TYPE + plan.label.gpu_type: vertex.resources[GPUS]} if plan.label.gpu_type else {}
+def terms_of(vertex: VertexPlan, priority: int) -> Terms:
+    label = vertex.label
+    typed = {GPU_TYPE + label.gpu_type: label.resources[GPUS]} if label.gpu_type else {}
     return Terms(
-        Shape(Resources({**vertex.resources, **typed}), vertex.require),
-        plan.label.priority,
-        plan.label.gang,
+        Shape(Resources({**label.resources, **typed}), vertex.require),
+        priority,
+        label.gang,
         vertex.one_per_node,
         preemptible=not vertex.no_requeue,
     )
 
 
 class SlotSource(Protocol):
-    queue: str
-
     @property
-    def application(self) -> Application | None:
+    def asks(self) -> tuple[Ask, ...]:
         """The job's own."""
 
     @property
@@ -81,29 +79,20 @@ class SlotSource(Protocol):
 
     def release(self, allocation: Allocation) -> None: ...
 
-    def why_waiting(self) -> Explanation | None: ...
-
-    def close(self) -> None: ...
-
 
 class OwnAsk:
     """The job is an application."""
 
     exhausted = False
 
-    def __init__(self, rm: RMProxy, job: JobId, plan: JobPlan, at: float, queue: str | None) -> None:
+    def __init__(self, rm: RMProxy, application: Application, key: str, terms: Terms, grows: bool) -> None:
+        """If it `grows`, a task that runs out of memory may run again in a larger slot."""
         self._rm = rm
-        self.application = rm.add_application(rm.home, submission_of(job, plan, at), queue)
-        assert not self.application.ended, self.application.message
         # Made first, so that it is served first.
-        large = (
-            rm.ask(self.application, "", terms_of(plan))
-            if plan.label.memory_max and not plan.label.gang
-            else None
-        )
-        self._ask = rm.ask(self.application, plan.vertex.name, terms_of(plan))
+        large = rm.ask(application, f"{key}:large", terms) if grows and not terms.gang else None
+        self._ask = rm.ask(application, key, terms)
         self._large = large or self._ask
-        self.queue = self.application.queue.path
+        self.asks = (self._large, self._ask)
 
     def declare(self, count: int) -> None:
         if count != self._ask.count:
@@ -141,21 +130,14 @@ class OwnAsk:
     def release(self, allocation: Allocation) -> None:
         self._rm.release(allocation)
 
-    def why_waiting(self) -> Explanation | None:
-        return self._rm.why_waiting(self.application)
-
-    def close(self) -> None:
-        self._rm.remove_application(self.application)
-
 
 class BoundAllocation:
     """The allocation is a shim's, and outlives the job, so the core hears nothing of what the job does."""
 
-    application = None
+    asks = ()
 
-    def __init__(self, rm: RMProxy, allocation: Allocation | None, queue: str) -> None:
+    def __init__(self, rm: RMProxy, allocation: Allocation | None) -> None:
         """`allocation` is None when it was lost while the JobManager was down."""
-        self.queue = queue
         self._rm = rm
         self._allocation = allocation
         self._has_slot = False
@@ -197,9 +179,3 @@ class BoundAllocation:
 
     def release(self, allocation: Allocation) -> None:
         self._has_slot = False
-
-    def why_waiting(self) -> None:
-        pass
-
-    def close(self) -> None:
-        pass

@@ -18,7 +18,7 @@ def start(world, *arguments, **options):
 
 
 def slots(job):
-    return list(job.pool.slots.values())
+    return list(job.slots.values())
 
 
 def starved(world, *waits):

@@ -37,7 +37,7 @@ def test_timestamps_do_not_run_backwards_with_the_clock():
 
 
 def test_task_states_are_checked_stamped_and_announced_in_batches():
-    vertex, heard = ExecutionGraph(7, plan(3), epoch=1, at=0).vertex, []
+    vertex, heard = ExecutionGraph(7, plan(3), epoch=1, at=0).vertices[0], []
     vertex.add_listener(lambda subtasks, state, at: heard.append((list(subtasks), state, at)))
     vertex.transition_untouched(TaskState.SCHEDULED, 1)
     batch = vertex.take(2, byte_budget=1000)
@@ -57,7 +57,7 @@ def test_task_states_are_checked_stamped_and_announced_in_batches():
 
 def test_an_array_is_a_range_until_it_runs():
     tracemalloc.start()
-    vertex = ExecutionGraph(7, plan(10_000_000), epoch=1, at=0).vertex
+    vertex = ExecutionGraph(7, plan(10_000_000), epoch=1, at=0).vertices[0]
     vertex.transition_untouched(TaskState.SCHEDULED, 1)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
@@ -68,7 +68,7 @@ def test_an_array_is_a_range_until_it_runs():
 def test_failures_are_grouped_and_bounded():
     failures = Failures()
     for index in range(1000):
-        failures.add(index, "exit-code", "exit code 1" if index % 2 else f"cause {index}", "n", "")
+        failures.add("", index, "exit-code", "exit code 1" if index % 2 else f"cause {index}", "n", "")
     groups = failures.groups()
     assert (groups[0].message, groups[0].count, groups[0].indexes[:2]) == ("exit code 1", 500, [1, 3])
     assert len(groups) == 21
@@ -80,7 +80,7 @@ def test_failures_are_grouped_and_bounded():
 )
 def test_subtask_set_behaves_as_a_sorted_set(size, without, operations):
     without = sorted(each for each in without if each < size)
-    subtasks, model = SubtaskSet(size, without), [each for each in range(size) if each not in without]
+    subtasks, model = SubtaskSet(range(size), without), [each for each in range(size) if each not in without]
     for takes, number in operations:
         if takes:
             assert subtasks.take(number % 5) == model[: number % 5]
@@ -94,7 +94,7 @@ def test_subtask_set_behaves_as_a_sorted_set(size, without, operations):
 def test_python_programs_that_exit_alike_are_grouped_by_their_exception():
     failures = Failures()
     for index, last in enumerate(["ValueError: 1", "a.b.MissingError", "ValueError: 2", "cat: no such file"]):
-        failures.add(index, "exit-code", "exit code 1", "n", f"Traceback\n{last}\n")
+        failures.add("", index, "exit-code", "exit code 1", "n", f"Traceback\n{last}\n")
     assert [(group.message, group.indexes) for group in failures.groups()] == [
         ("exit code 1 (ValueError)", [0, 2]),
         ("exit code 1 (a.b.MissingError)", [1]),

@@ -46,8 +46,8 @@ class ModelClient:
                 self.scheduler.calls.ledger.confirm(answers.serial, self.world.now)
 
     def withdraw(self, call):
-        if self.attached() and not self.scheduler.pool.recovering:
-            self.scheduler.withdraw([call], self.world.now)
+        if self.attached() and not self.scheduler.holdings.recovering:
+            self.scheduler.stages[0].withdraw([call], self.world.now)
 
 
 def disturb(world, chance, clients, lose_nodes):
@@ -78,7 +78,7 @@ def disturb(world, chance, clients, lose_nodes):
             (0.3, lambda: world.pass_time(6)),
             (2, lambda: slot and node.end(slot, Detail("exit-code", "exit code 1", 1))),
             (0.1, lambda: jobs and chance.choice(jobs).cancel("cancelled", world.now)),
-            (0.5, lambda: jobs and chance.choice(jobs).cancel_tasks([chance.randrange(30)], world.now)),
+            (0.5, lambda: jobs and chance.choice(jobs).work.cancel_tasks([chance.randrange(30)], world.now)),
         ]
     chance.choices([action for _, action in actions], [weight for weight, _ in actions])[0]()
 

@@ -70,7 +70,7 @@ def test_cancelling_one_member_cancels_the_gang(make_world):
     world = make_world(a=2)
     job = world.submit(plan(2, gang=True, retries=3))
     world.settle()
-    world.dispatcher.jobs[job].cancel_tasks([1], world.now)
+    world.dispatcher.jobs[job].work.cancel_tasks([1], world.now)
     world.run_until(lambda: not world.dispatcher.jobs, only=-1)
     assert world.summary(job).state == "CANCELED"
 
@@ -154,7 +154,7 @@ def test_under_crashes_and_preemption_a_gang_s_members_share_one_fate(make_world
     assert all(not node.slots and not node.kept for node in world.nodes.values())
     assert all(world.starts[once, rank] <= 1 for rank in range(2))
     for job in (*gangs, once):
-        summary, size = world.summary(job), world.plans[job].label.gang
+        summary, size = world.summary(job), world.plans[job].vertices[0].label.gang
         rows = list(world.reader.latest_attempts(job, range(size)).values())
         assert sum(summary.tasks.values()) == size
         assert len({row.number for row in rows}) <= 1 and all(row.final for row in rows)

@@ -23,8 +23,8 @@ def on_nodes(world, job, name="vcore"):
 
 def resize(world, job, change=None, parallelism=0):
     scheduler, change = world.dispatcher.jobs[job], change or Change()
-    if world.dispatcher.rm.why_not_resize(scheduler.pool.source.application, change) is None:
-        scheduler.resize(change, parallelism, 0, world.now)
+    if world.dispatcher.rm.why_not_resize(scheduler.holdings.application, change) is None:
+        scheduler.resize([0], change, parallelism, 0, world.now)
 
 
 @pytest.mark.parametrize("size", [500, 2000])
@@ -117,9 +117,9 @@ def test_under_crashes_no_node_is_given_more_than_it_has_and_every_size_is_reach
     for _ in range(4):
         world.work(only=-1)
     for job, scheduler in world.dispatcher.jobs.items():
-        held = [slot.allocation for slot in scheduler.pool.slots.values() if slot.opened_by is not None]
+        held = [slot.allocation for slot in scheduler.slots.values() if slot.opened_by is not None]
         assert sorted(on_nodes(world, job)) == sorted(each.granted["vcore"] for each in held)
-        assert all(each.growth or each.in_force == scheduler.vertex.plan.resources for each in held)
+        assert all(each.growth or each.in_force == scheduler.graph.vertices[0].plan.label.resources for each in held)
     world.run_until(lambda: not world.dispatcher.jobs)
     assert {world.summary(job).state for job in jobs} == {"FINISHED"}
     assert not world.dispatcher.rm.home.tree.root.allocated
@@ -139,7 +139,7 @@ def test_task_that_waits_for_more_memory_holds_up_no_other(make_world):
     hog = world.submit(plan(memory=70))
     job = world.submit(plan(50, memory=20, memory_max=80))
     run_out_once(world, job)
-    world.run_until(lambda: world.dispatcher.jobs[job].vertex.unfinished == 1, only=job)
+    world.run_until(lambda: world.dispatcher.jobs[job].graph.unfinished == 1, only=job)
     assert "40B of memory" in world.dispatcher.jobs[job].explain().message
     world.run_until(lambda: not world.dispatcher.jobs)
     assert world.summary(job).tasks == {"FINISHED": 50} and world.summary(hog).state == "FINISHED"

@@ -18,7 +18,7 @@ def test_new_node_wakes_waiting_tasks_in_the_next_step_and_not_before(make_world
     assert world.dispatcher.jobs[job].explain().reason == "no-nodes"
 
     world.add_node("a", 2)
-    assert world.dispatcher.jobs[job].pool.slots == {}
+    assert world.dispatcher.jobs[job].slots == {}
     world.settle()
     assert world.running(job) == [0, 1]
 
@@ -144,7 +144,7 @@ def test_task_cancelled_while_its_dispatch_is_being_journalled_is_never_sent(mak
     world.step()
     world.commit()
     world.step()
-    world.dispatcher.jobs[job].cancel_tasks([0], world.now)
+    world.dispatcher.jobs[job].work.cancel_tasks([0], world.now)
     world.run_until(ended(world, job))
     assert world.starts == {(job, 1): 1}
 
@@ -204,7 +204,7 @@ def test_withdrawal_is_true_only_for_calls_that_their_node_returns(make_world):
     for _ in range(5):
         world.work(0.001)
     assert world.running(job.graph.id) == [5]
-    withdrawal = job.withdraw([5, 6, 199], world.now)
+    withdrawal = job.stages[0].withdraw([5, 6, 199], world.now)
     assert (withdrawal.withdrawn, withdrawal.undecided) == ([199], {6})
     world.settle()
     assert (withdrawal.withdrawn, withdrawal.undecided) == ([199, 6], set())
@@ -232,7 +232,7 @@ def test_executor_gives_back_idle_slots_and_ends_when_its_client_has_gone(make_w
 
 def test_no_slot_is_asked_for_tasks_that_are_queued_on_a_silent_node(make_world):
     world = make_world(a=1)
-    vertex = world.dispatcher.jobs[world.submit(plan(20))].vertex
+    vertex = world.dispatcher.jobs[world.submit(plan(20))].graph.vertices[0]
     world.run_until(lambda: not vertex.waiting, seconds=0.001)
     assert vertex.unfinished > 1
     world.add_node("b", 4)
@@ -248,7 +248,7 @@ def test_executors_that_are_slow_to_start_get_turns_long_enough_to_be_worth_it(m
         job.calls.add([(number, b"", b"f") for number in range(100)], world.now)
         job.wake()
     runners = set()
-    while any(job.vertex.unfinished for job in jobs):
+    while any(job.graph.unfinished for job in jobs):
         world.settle()
         fresh = world.nodes["a"].slots.keys() - runners
         runners |= fresh

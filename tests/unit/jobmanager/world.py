@@ -2,11 +2,11 @@
 
 from collections import Counter, deque
 from dataclasses import dataclass, field, replace
-from itertools import count
+from itertools import accumulate, count
 
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.execution.attempt import Detail
-from jobmanager.execution.plan import JobLabel, JobPlan, VertexPlan
+from jobmanager.execution.plan import JobKind, JobLabel, JobPlan, VertexLabel, VertexPlan
 from jobmanager.instances.instance import Hardware, Location, Registration
 from jobmanager.journal.reader import JournalReader
 from jobmanager.journal.writer import JournalWriter
@@ -24,19 +24,21 @@ def registration(name, cpus=2, labels=None, incarnation=None, **named):
     return Registration(Location(name, name), Hardware(), capacity, labels or {}, incarnation or "first")
 
 
-def plan(
-    tasks=1, cpus=1, max_fails=None, gang=False, queue="", priority=0, memory=0, memory_max=0, **options
-):
+def vertex(name="main", tasks=1, cpus=1, gang=False, memory=0, memory_max=0, throttle=0, **options):
     """`tasks=None` is an Executor's open vertex."""
-    indexes = None if tasks is None else Indexes([range(tasks)])
     resources = Resources({VCORE: round(cpus * 1000), "memory": memory})
-    label = JobLabel("job", "ann", resources=dict(resources), priority=priority, gang=tasks if gang else 0)
-    return JobPlan(
-        replace(label, parallelism=options.get("throttle", 0), memory_max=memory_max),
-        VertexPlan("main", resources, indexes, **options),
-        max_fails,
-        queue,
-    )
+    label = VertexLabel(name, resources, throttle=throttle, memory_max=memory_max, gang=tasks if gang else 0)
+    return VertexPlan(label, None if tasks is None else Indexes([range(tasks)]), **options)
+
+
+def numbered(vertices):
+    firsts = accumulate((len(each.subtasks) for each in vertices), initial=0)
+    return [replace(each, first=first) for each, first in zip(vertices, firsts, strict=False)]
+
+
+def plan(tasks=1, cpus=1, max_fails=None, queue="", priority=0, **options):
+    label = JobLabel("job", "ann", JobKind.COMMAND if tasks else JobKind.EXECUTOR, priority=priority)
+    return JobPlan(label, [vertex("main", tasks, cpus, **options)], max_fails, queue)
 
 
 @dataclass
@@ -179,6 +181,8 @@ def attempts(allocation, tasks):
 
 
 class World:
+    node_type = ModelNode
+
     def __init__(self, directory, config=None, **nodes):
         self.config = config
         self.now = events.Now(0.0, 1_000_000.0)
@@ -197,7 +201,7 @@ class World:
             self.writer.close()
 
     def add_node(self, name, cpus):
-        self.nodes[name] = ModelNode(self, name, cpus)
+        self.nodes[name] = self.node_type(self, name, cpus)
         self.nodes[name].connect()
         return self.nodes[name]
 
@@ -215,12 +219,15 @@ class World:
         for instance, registered in self.reader.nodes():
             self.dispatcher.restore_node(instance, registered, self.now)
         for stored in list(self.reader.unended_jobs()):
-            first, label = self.plans[stored.summary.id], stored.summary.label
-            vertex = replace(first.vertex, resources=Resources(label.resources), throttle=label.parallelism)
-            self.dispatcher.restore_job(replace(first, label=label, vertex=vertex), stored, self.now)
+            first, summary = self.plans[stored.summary.id], stored.summary
+            pairs = zip(first.vertices, summary.vertices, strict=True)
+            vertices = [replace(each, label=latest.label) for each, latest in pairs]
+            self.dispatcher.restore_job(
+                replace(first, label=summary.label, vertices=vertices), stored, self.now
+            )
 
-    def submit(self, job_plan):
-        job = self.dispatcher.submit(job_plan, "", b"", self.now)
+    def submit(self, job_plan, **options):
+        job = self.dispatcher.submit(job_plan, "", b"", self.now, **options)
         self.plans[job] = job_plan
         self.commit()
         return job

@@ -1,0 +1,120 @@
+"""Works out the job that runs again what an ended one did not finish."""
+
+from collections.abc import Sequence
+
+from jobmanager.execution.graph import JobSummary, VertexSummary
+from jobmanager.execution.plan import JobKind, JobPlan
+from jobmanager.execution.subtask_set import SubtaskSet
+from jobmanager.rpc.specs import slots_of
+from jobmanager.runtime import Runtime
+from slotyard.errors import Refused
+from slotyard.indexes import Indexes
+from slotyard.states import JobState, TaskState
+from slotyard.wire.checks import indexes_of
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import duration, range_to_wire, resources_to_wire
+
+
+def check_retriable(job: JobSummary) -> None:
+    if job.label.kind is JobKind.EXECUTOR:
+        raise Refused(f"job {job.id} was an Executor, whose calls end with their client")
+    if job.label.bound_to:
+        raise Refused(f"job {job.id} ran a container of {job.label.application}\napply its manifest again")
+    if job.tasks.keys() <= {TaskState.FINISHED}:
+        raise Refused(f"job {job.id} has no failed or cancelled task")
+
+
+def spec_for_retry(
+    stored: bytes, job: JobSummary, finished: Sequence[int], request: pb.RetryJobRequest
+) -> pb.JobSpec:
+    """The same job, at its latest size. A lone array keeps only the tasks that did not finish."""
+    spec = pb.JobSpec.FromString(stored)
+    spec.key = ""
+    if job.label.kind is JobKind.COMMAND and spec.vertices[0].HasField("array"):
+        _narrow(spec.vertices[0], finished)
+    some_failed = job.label.kind is JobKind.STEPS and TaskState.FAILED in job.tasks
+    for vertex, before in zip(slots_of(spec), job.vertices, strict=False):
+        _carry_over(vertex, before)
+        if not some_failed or TaskState.FAILED in before.tasks:
+            _change(vertex, request)
+    return spec
+
+
+def inherited(plan: JobPlan, job: JobSummary, finished: Sequence[int]) -> list[int]:
+    """The subtasks of steps that need not run again. A gang runs whole."""
+    if job.label.kind is not JobKind.STEPS:
+        return []
+    broken = {
+        subtask
+        for vertex, before in zip(plan.vertices, job.vertices, strict=True)
+        if vertex.label.gang and before.tasks.keys() != {TaskState.FINISHED}
+        for subtask in vertex.subtasks
+    }
+    return [subtask for subtask in finished if subtask not in broken]
+
+
+async def still_awaited(runtime: Runtime, job: JobSummary, spec: pb.JobSpec) -> None:
+    """Leaves the spec waiting for what the job was still waiting for, or for the latest retry of that."""
+    spec.after_any[:] = [each for each in spec.after_any if each in job.waiting_for]
+    spec.after[:] = [
+        await _latest_retry(runtime, job.id, each) for each in spec.after if each in job.waiting_for
+    ]
+
+
+async def _latest_retry(runtime: Runtime, child: int, parent: int) -> int:
+    while True:
+        live = [
+            each.graph.id
+            for each in runtime.dispatcher.jobs.values()
+            if each.graph.plan.label.retry_of == parent
+        ]
+        await runtime.durable()
+        ended = await _last_ended_retry(runtime, parent)
+        if not (live or ended):
+            break
+        parent = max([*live, *(each.id for each in ended)])
+    if (
+        parent not in runtime.dispatcher.jobs
+        and (await runtime.stored_summary(parent)).state is not JobState.FINISHED
+    ):
+        raise Refused(
+            f"job {child} depends on job {parent}, which did not finish\n"
+            f"retry that first: slotyard retry {parent}"
+        )
+    return parent
+
+
+async def _last_ended_retry(runtime: Runtime, job: int) -> list[JobSummary]:
+    return await runtime.journal.read(
+        lambda journal: journal.latest_ended(1, lambda each: each.label.retry_of == job)
+    )
+
+
+def _narrow(vertex: pb.Vertex, finished: Sequence[int]) -> None:
+    indexes, entries = indexes_of(vertex), vertex.array.entries
+    left = SubtaskSet(range(len(indexes)), without=finished)
+    array = pb.Array(
+        ranges=map(range_to_wire, Indexes.of(indexes[subtask] for subtask in left).ranges),
+        entries=[entries[subtask] for subtask in left] if entries else (),
+        task_count=vertex.array.task_count or len(indexes),
+    )
+    vertex.array.CopyFrom(array)
+
+
+def _carry_over(vertex: pb.Vertex, before: VertexSummary) -> None:
+    vertex.surroundings.append_output = not before.skipped or vertex.surroundings.append_output
+    vertex.resources.CopyFrom(resources_to_wire(before.label.resources))
+    vertex.throttle = before.label.throttle
+    if before.label.time_limit:
+        vertex.ending.time_limit.CopyFrom(duration(before.label.time_limit))
+    if vertex.resources.memory >= vertex.memory_max:
+        vertex.memory_max = 0
+
+
+def _change(vertex: pb.Vertex, request: pb.RetryJobRequest) -> None:
+    if request.HasField("memory"):
+        vertex.resources.memory = request.memory
+    if not 0 < vertex.resources.memory < vertex.memory_max:
+        vertex.memory_max = 0
+    if request.HasField("time_limit"):
+        vertex.ending.time_limit.CopyFrom(request.time_limit)

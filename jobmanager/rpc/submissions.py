@@ -1,0 +1,88 @@
+"""Takes new jobs, and retries of ended ones."""
+
+import asyncio
+from collections.abc import Sequence
+from functools import partial
+
+import structlog
+
+from jobmanager.execution.plan import JobId, JobPlan
+from jobmanager.journal.blobs import STAGING
+from jobmanager.rpc import dataflow_specs, retries, specs
+from jobmanager.rpc.job_lookup import stored_spec
+from jobmanager.runtime import Runtime
+from jobmanager.scheduling.admission import most_slots
+from slotyard.errors import NotFound, Refused
+from slotyard.states import JobState
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+log = structlog.get_logger()
+
+
+class Submissions:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._dispatcher = runtime.dispatcher
+        self._keys = asyncio.Lock()
+
+    async def submit(self, request: pb.SubmitJobRequest) -> pb.SubmitJobResponse:
+        spec, user = request.spec, request.user or "admin"
+        size = sum(len(vertex.array.entries) + len(vertex.array.ranges) + 10 for vertex in spec.vertices)
+        make_plan = partial(specs.plan_new, spec, user, groups=request.groups)
+        plan = await asyncio.to_thread(make_plan) if size > 1000 else make_plan()
+        if plan.dataflow and dataflow_specs.needs_parallelism(spec):
+            next_job, most = JobId(self._dispatcher.last_job + 1), plan.dataflow.bounds.most
+            dataflow_specs.set_parallelism(spec, most_slots(self._dispatcher.rm, next_job, plan, most))
+            plan = make_plan()
+        if not spec.key:
+            return await self._admit(plan, spec, STAGING)
+        async with self._keys:
+            await self._runtime.durable()
+            if existing := await self._runtime.journal.read(
+                lambda journal: journal.job_with_key(user, spec.key)
+            ):
+                return pb.SubmitJobResponse(id=existing, existing=True)
+            return await self._admit(plan, spec, STAGING)
+
+    async def retry(self, request: pb.RetryJobRequest) -> pb.SubmitJobResponse:
+        job = request.id
+        if job in self._dispatcher.jobs:
+            raise Refused(f"job {job} has not ended\nwait for it, or cancel it, and then retry")
+        summary = await self._runtime.stored_summary(job)
+        retries.check_retriable(summary)
+        finished = await self._runtime.journal.read(lambda journal: journal.finished_subtasks(job))
+        stored = await stored_spec(self._runtime, job)
+        spec = await asyncio.to_thread(retries.spec_for_retry, stored, summary, finished, request)
+        await retries.still_awaited(self._runtime, summary, spec)
+        plan = await asyncio.to_thread(specs.plan_new, spec, summary.label.user, job, summary.label.groups)
+        return await self._admit(plan, spec, job, retries.inherited(plan, summary, finished))
+
+    async def _admit(
+        self, plan: JobPlan, spec: pb.JobSpec, uploads_of: int, finished: Sequence[int] = ()
+    ) -> pb.SubmitJobResponse:
+        ended = await self._ended_among(plan.after | plan.after_any)
+        if cause := self._dispatcher.why_refused(plan, spec.wait_for_nodes):
+            raise Refused(cause)
+        # Before the job exists, so that the journal never has a job without its uploads.
+        for upload in [self._runtime.blobs.find(uploads_of, name) for name in specs.uploads_of(spec)]:
+            self._runtime.blobs.attach(upload, self._dispatcher.last_job + 1)
+        stored = spec.SerializeToString()
+        with self._runtime.event() as now:
+            job = self._dispatcher.submit(plan, spec.key, stored, now, ended, finished)
+        queue = self._dispatcher.jobs[job].graph.queue
+        log.info("job_submitted", job=job, name=plan.label.name, user=plan.label.user)
+        await self._runtime.durable()
+        return pb.SubmitJobResponse(id=job, queue=queue)
+
+    async def _ended_among(self, jobs: frozenset[int]) -> dict[int, JobState]:
+        """It is complete on return, though more may end while it reads."""
+        ended: dict[int, JobState] = {}
+        while unread := sorted(job for job in jobs if job not in self._dispatcher.jobs and job not in ended):
+            for job in unread:
+                try:
+                    state = (await self._runtime.stored_summary(job)).state
+                except NotFound as error:
+                    raise NotFound(f"it cannot run after job {job}: {error}") from None
+                if job not in self._dispatcher.jobs:
+                    ended[job] = state
+        return ended

@@ -1,0 +1,76 @@
+"""Says whether a job could ever run on this cluster, and how wide it could be."""
+
+from bisect import bisect_left
+from collections.abc import Iterator, Mapping
+
+from jobmanager.core.devices import Device
+from jobmanager.core.objects import Submission, Terms
+from jobmanager.core.pools import Node
+from jobmanager.core.rmproxy import RMProxy
+from jobmanager.execution.plan import JobId, JobKind, JobPlan
+from jobmanager.instances.instance import Instance
+from jobmanager.scheduling.slot_source import submission_of, terms_of
+
+
+def why_refused(
+    rm: RMProxy, dead: Mapping[str, Instance], job: JobId, plan: JobPlan, patient: bool
+) -> str | None:
+    """Why the job cannot be submitted. A `patient` one waits for nodes and quotas to change."""
+    submission = submission_of(job, plan, 0)
+    if (cause := rm.why_rejected(submission)) or patient:
+        return cause
+    for terms, what, way_out in _needs(plan):
+        if cause := rm.why_no_quota(submission, terms):
+            return (
+                f"no quota allows {what}: {cause}\n"
+                f"{way_out or 'ask for less'}, choose another --queue, or wait for a larger quota with "
+                "--wait-for-nodes"
+            )
+        if cause := rm.why_no_node(terms):
+            return (
+                f"no node can run {what}: {cause}{_help_that_is_down(dead, terms)}\n"
+                f"{way_out or 'ask for something else'}, or wait for such a node with --wait-for-nodes"
+            )
+    return None
+
+
+def most_slots(rm: RMProxy, job: JobId, plan: JobPlan, most: int) -> int:
+    """How many slots a dataflow could have if it had the cluster to itself, up to `most`."""
+    submission, terms = submission_of(job, plan, 0), terms_of(plan.vertices[0], plan.label.priority)
+    if rm.why_rejected(submission) or not rm.home.books.nodes.by_id:
+        return 0
+    return bisect_left(
+        range(1, most + 1), True, key=lambda count: not _fits(rm, submission, terms._replace(gang=count))
+    )
+
+
+def devices_of(instance: Instance) -> list[Device]:
+    return [Device(each.id, each.type) for each in instance.registration.gpus]
+
+
+def _fits(rm: RMProxy, submission: Submission, terms: Terms) -> bool:
+    return not (rm.why_no_quota(submission, terms) or rm.why_no_node(terms))
+
+
+def _needs(plan: JobPlan) -> Iterator[tuple[Terms, str, str]]:
+    """Each different thing that the job asks for, its name, and any way out of its own."""
+    seen = set()
+    for vertex in plan.vertices:
+        if (terms := terms_of(vertex, plan.label.priority)) not in seen:
+            seen.add(terms)
+            alone = "this gang" if terms.gang else "this task"
+            yield terms, f"step {vertex.label.name}" if plan.label.kind is JobKind.STEPS else alone, ""
+    if plan.dataflow and (count := plan.dataflow.slots_at_once) > 1:
+        yield (
+            terms._replace(gang=count),
+            f"this dataflow, whose pipelined tasks need {count:,} slots at once",
+            "lower its parallelism, use blocking edges",
+        )
+
+
+def _help_that_is_down(dead: Mapping[str, Instance], terms: Terms) -> str:
+    for name, instance in dead.items():
+        offer = instance.registration
+        if Node(name, offer.capacity, offer.labels, "", devices_of(instance)).could_run(terms.shape):
+            return f"; {name} could {'help' if terms.gang else 'run it'}, but is down"
+    return ""

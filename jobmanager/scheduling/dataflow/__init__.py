@@ -1,0 +1,1 @@
+"""Runs a dataflow: its regions in shared slots, its partitions, and its failover."""
