@@ -4,6 +4,7 @@ PYTHON ?= python3
 COMPOSE ?= docker compose
 COMPOSE_ACCESS ?= compose-access.json
 WORKERS ?= 3
+PEERS ?= bytewax pyflink
 BIN := $(CURDIR)/.venv/bin
 
 # With it set, every daemon and runner would compile the whole project again at each start.
@@ -18,7 +19,7 @@ help:
 	@echo 'make conformance    run the cases in ../shared/cases/yunikorn; ARGS goes to pytest'
 	@echo 'make lint           check style, types and the direction of imports'
 	@echo 'make protos         regenerate slotyard/wire/v1 from protos/'
-	@echo 'make bench          measure beside Ray and Dask; ARGS="calls" goes to the benchmarks'
+	@echo 'make bench          measure beside Ray, Dask, Bytewax and PyFlink; ARGS="calls" goes to the benchmarks'
 	@echo 'make compose-up     start a cluster in containers, write $(COMPOSE_ACCESS), run a first job'
 	@echo 'make compose-down   stop that cluster; ARGS=--volumes also removes its journal and token'
 
@@ -50,7 +51,9 @@ lint: .venv/.installed
 protos: .venv-protos/.installed
 	.venv-protos/bin/python protos/generate.py
 
+# A peer that does not install is reported as not run.
 bench: .venv-bench/.installed
+	-@$(if $(PEERS),$(MAKE) --silent --keep-going $(PEERS:%=.venv-peer-%/.installed))
 	.venv-bench/bin/python -m benchmarks $(ARGS)
 
 compose-up: .venv/.installed
@@ -80,6 +83,9 @@ endef
 
 .venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
 	$(call install,--requirement benchmarks/requirements.txt --editable .)
+
+.venv-peer-%/.installed: benchmarks/peers/%.txt
+	$(call install,--requirement $<)
 
 # Tools this old write code that protobuf 5.29 can load.
 .venv-protos/.installed: Makefile

@@ -11,6 +11,7 @@ from datetime import UTC, datetime
 from importlib.util import find_spec
 from pathlib import Path
 
+from benchmarks import environments
 from benchmarks.cases import BENCHMARKS
 from benchmarks.contenders import PACKAGES
 from benchmarks.isolation import Isolation, IsolationUnavailable, MeasurementFailed
@@ -47,7 +48,8 @@ def choose(names: Sequence[str], only: Sequence[str]) -> tuple[list[Benchmark], 
     if not benchmarks:
         raise ValueError(f"none of these benchmarks measures {' or '.join(only)}")
     contenders = [name for name in PACKAGES if name in only and any(name in b.contenders for b in benchmarks)]
-    if missing := [name for name in contenders if find_spec(PACKAGES[name]) is None]:
+    together = [name for name in contenders if name not in environments.APART]
+    if missing := [name for name in together if find_spec(PACKAGES[name]) is None]:
         raise ValueError(f"not installed: {', '.join(missing)}; use `make bench`, or choose with --only")
     return benchmarks, contenders
 
@@ -80,6 +82,8 @@ def run_benchmark(
 
 def run_all(benchmarks: Sequence[Benchmark], contenders: Sequence[str], repeat: int) -> Report:
     isolation = Isolation()
+    not_run = {name: reason for name in contenders if (reason := environments.obstacle(name))}
+    contenders = [name for name in contenders if name not in not_run]
     started, hardware = datetime.now(UTC).isoformat(timespec="seconds"), inspect_hardware()
     versions = {"python": platform.python_version()} | {name: version(name) for name in contenders}
     results: list[Result] = []
@@ -88,7 +92,7 @@ def run_all(benchmarks: Sequence[Benchmark], contenders: Sequence[str], repeat: 
         measured, failed = run_benchmark(benchmark, contenders, repeat, isolation)
         results += measured
         failures += failed
-    return Report(started, hardware, versions, repeat, results, failures)
+    return Report(started, hardware, versions, repeat, results, failures, not_run)
 
 
 def main() -> int:

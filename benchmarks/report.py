@@ -2,6 +2,7 @@
 
 import os
 import platform
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
@@ -9,6 +10,7 @@ from pathlib import Path
 
 import psutil
 
+from benchmarks import environments
 from benchmarks.contenders import PACKAGES, SLOTS
 from benchmarks.results import Failure, Result
 
@@ -31,6 +33,8 @@ class Report:
     repeat: int
     results: Sequence[Result]
     failures: Sequence[Failure]
+    # Peers that this machine cannot run, and why.
+    not_run: Mapping[str, str]
 
 
 def inspect_hardware() -> Hardware:
@@ -46,8 +50,10 @@ def inspect_hardware() -> Hardware:
 
 
 def version(contender: str) -> str:
-    if contender == "pool":
+    if PACKAGES[contender] in sys.stdlib_module_names:
         return "(standard library)"
+    if contender in environments.APART:
+        return environments.version(contender) or "(not installed)"
     try:
         return metadata.version(PACKAGES[contender])
     except metadata.PackageNotFoundError:
@@ -94,6 +100,7 @@ def render(report: Report, run_once: Sequence[str]) -> str:
             *table(report.results),
             "",
             *(f"failed:   {failure.benchmark} with {failure.contender}" for failure in report.failures),
+            *(f"not run:  {name}: {reason}" for name, reason in report.not_run.items()),
             f"method:   {SLOTS} slots each, {runs}, fresh processes, loopback only",
             f"versions: {', '.join(f'{name} {release}' for name, release in report.versions.items())}",
             f"hardware: {hardware.usable_cores} cores of {hardware.processor}, "

@@ -1,9 +1,11 @@
 """The systems under measurement, one module each, imported only by the process that measures them."""
 
 import importlib
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager
-from typing import Final, Protocol, cast
+from pathlib import Path
+from typing import Final, NamedTuple, Protocol, cast
 
 SLOTS: Final = 2
 
@@ -13,7 +15,18 @@ PACKAGES: Final[Mapping[str, str]] = {
     "pool": "concurrent",
     "ray": "ray",
     "dask": "distributed",
+    "counter": "collections",
+    "bytewax": "bytewax",
+    "pyflink": "apache-flink",
 }
+
+
+class Counted(NamedTuple):
+    counts: Iterable[tuple[str, int]]
+    seconds: float
+
+
+CountWords = Callable[[Path], Counted]
 
 
 class Cluster(Protocol):
@@ -28,13 +41,25 @@ class Cluster(Protocol):
 
 
 class Contender(Protocol):
-    """What a contender's module provides."""
+    """A contender's module provides those of these that its benchmarks use."""
 
     def cluster(self) -> AbstractContextManager[Cluster]:
         """Start a local cluster with `SLOTS` slots."""
 
     def quick_start(self) -> AbstractContextManager[Cluster]:
         """Get `SLOTS` slots the way a script does on a machine with no cluster."""
+
+    def word_counter(self) -> AbstractContextManager[CountWords]:
+        """Get ready to count the words of a file, in `SLOTS` slots."""
+
+
+def timed(count: Callable[[Path], Iterable[tuple[str, int]]]) -> CountWords:
+    def count_words(path: Path) -> Counted:
+        started = time.perf_counter()
+        counts = count(path)
+        return Counted(counts, time.perf_counter() - started)
+
+    return count_words
 
 
 def load(name: str) -> Contender:

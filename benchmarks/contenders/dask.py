@@ -1,12 +1,14 @@
 """Dask distributed with single-threaded worker processes and no dashboard."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
+from pathlib import Path
 
 import dask
 from distributed import Client, LocalCluster
 
-from benchmarks.contenders import SLOTS, Cluster
+from benchmarks.contenders import SLOTS, Cluster, CountWords, timed
 from benchmarks.workloads import run_true
 
 
@@ -39,3 +41,18 @@ def cluster() -> Iterator[Cluster]:
 
 
 quick_start = cluster
+
+
+@contextmanager
+def word_counter() -> Iterator[CountWords]:
+    """A bag on its default scheduler, with `frequencies`, which combines within each partition."""
+    # Only this benchmark pays for the import.
+    from dask import bag, multiprocessing
+
+    def count(path: Path) -> list[tuple[str, int]]:
+        lines = bag.read_text(path, blocksize=path.stat().st_size // SLOTS + 1)
+        # By default, six tasks go to one worker together, which would leave the other idle.
+        return lines.map(str.split).flatten().frequencies().compute(pool=pool, chunksize=1)
+
+    with ProcessPoolExecutor(SLOTS, mp_context=multiprocessing.get_context()) as pool:
+        yield timed(count)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from pathlib import Path
 
-from benchmarks.contenders import SLOTS, Cluster
+from benchmarks.contenders import SLOTS, Cluster, CountWords, timed
 from benchmarks.contenders.executor import ExecutorCluster
 from benchmarks.workloads import TRUE
 from slotyard import Client, Command, Executor, LocalCluster
@@ -36,3 +37,16 @@ def cluster() -> Iterator[Cluster]:
 def quick_start() -> Iterator[Cluster]:
     with Executor(max_workers=SLOTS) as executor:
         yield ExecutorCluster(executor)
+
+
+@contextmanager
+def word_counter() -> Iterator[CountWords]:
+    # Only this benchmark pays for the import.
+    from slotyard import Flow
+
+    def count(path: Path) -> list[tuple[str, int]]:
+        lines = Flow("words", parallelism=SLOTS).read_text(path)
+        return lines.flat_map(str.split).key_by(lambda word: word).count().collect(client)
+
+    with local_client() as client:
+        yield timed(count)

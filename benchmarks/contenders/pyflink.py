@@ -1,0 +1,16 @@
+"""PyFlink on the local cluster that its JVM starts, with Python workers in processes of their own."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+from benchmarks import corpus, environments
+from benchmarks.contenders import SLOTS, Counted, CountWords
+
+
+def count(path: Path) -> Counted:
+    with corpus.divided(path, SLOTS) as directory:
+        return environments.count_with("pyflink", "pyflink_words", [directory, SLOTS])
+
+
+def word_counter() -> AbstractContextManager[CountWords]:
+    return nullcontext(count)

@@ -1,0 +1,1 @@
+"""Programs that run in a peer's own virtual environment, and what each environment holds."""
