@@ -7,6 +7,7 @@ from jobmanager.scheduling.gateway import CancelTasks, FreeSlot, Gateway
 from jobmanager.scheduling.records import StoredJob
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot import Slot, SlotState
+from jobmanager.scheduling.slot_reports import Reports
 from slotyard.states import Reason, TaskState
 
 
@@ -32,12 +33,11 @@ def reconcile(
 ) -> None:
     """Takes a node's account of a slot as the truth, and repeats the instructions that it missed."""
     reports = job.reports(slot)
-    if slot.state is SlotState.RECOVERING:
-        for attempts in [*(batch.attempts for batch in outcomes), *([held] if held else [])]:
-            for subtask, attempt in zip(attempts.subtasks, attempts.attempts, strict=True):
-                reports.adopt(slot, subtask, attempt, now)
     for batch in outcomes:
+        _adopt(reports, slot, batch.attempts, now)
         reports.outcomes(slot, batch, now)
+    if held:
+        _adopt(reports, slot, held, now)
     if held is None and (slot.state is SlotState.RELEASING or slot.allocation is None):
         job.slot_gone(slot, None, now)
         return
@@ -55,6 +55,12 @@ def reconcile(
         slot.pool.activate(slot, now)
     else:
         slot.pool.refile(slot, now)
+
+
+def _adopt(reports: Reports, slot: Slot, attempts: Attempts, now: Now) -> None:
+    if slot.state is SlotState.RECOVERING:
+        for subtask, attempt in zip(attempts.subtasks, attempts.attempts, strict=True):
+            reports.adopt(slot, subtask, attempt, now)
 
 
 def _repeat_instructions(slot: Slot, on_node: Sequence[int], now: Now) -> None:

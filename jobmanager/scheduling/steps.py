@@ -55,13 +55,17 @@ class Steps:
 
     def restore(self, stored: StoredJob, now: Now) -> None:
         self._stored = stored
+        rounds = []
         for stage in self.stages:
             subtasks = stage.vertex.subtasks
             if stage.gang and (attempts := _attempts_among(stored.attempts, subtasks)):
-                stage.gang.restore(attempts, now)
+                rounds.append((stage.gang, attempts))
             else:
                 finished = _among(stored.finished, subtasks, lambda subtask: subtask)
                 stage.restore_ended(finished, _attempts_among(stored.unfinished, subtasks))
+        # Last, since a gang that proves to have failed ends the steps that follow it.
+        for gang, attempts in rounds:
+            gang.restore(attempts, now)
         for attempt in stored.unfinished if self._dependencies else ():
             if attempt.final and self._dependencies:
                 self._dependencies.given_up(attempt.subtask, now)

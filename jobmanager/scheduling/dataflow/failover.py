@@ -151,6 +151,11 @@ class RegionFailover:
         self._suspicions, self._due = [], 0
         self.pending.intersection_update(self._layout.clean_up.subtasks)
 
+    def remark(self, text: str) -> None:
+        """Adds a line to the job's error."""
+        self._graph.error = f"{self._graph.error}\n{text}" if self._graph.error else text
+        self._journal.write(JobChanged(self._graph.summary()))
+
     def _take_in(self, subtask: int, now: Now) -> None:
         execution = self._graph.vertex_of(subtask).live.get(subtask) or self.ended.get(subtask)
         if execution is None or execution.state is TaskState.CREATED:
@@ -235,9 +240,7 @@ class RegionFailover:
             self._graph.vertex_of(culprit.subtask) is self._layout.clean_up
             and detail.message not in self._graph.error
         ):
-            self._graph.error += (
-                f"\nunfinished output may be left, since the clean-up failed: {detail.message}"
-            )
+            self.remark(f"unfinished output may be left, since the clean-up failed: {detail.message}")
 
     def _name(self, subtask: int) -> str:
         plan = self._graph.vertex_of(subtask).plan

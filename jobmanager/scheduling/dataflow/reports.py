@@ -86,7 +86,7 @@ class BundleReports:
             failover.bundle_ended(bundle, garbled, Failure(), now)
             return
         if report.warning:
-            self._graph.error = "\n".join(filter(None, (self._graph.error, report.warning[:2000])))
+            failover.remark(report.warning[:2000])
         self._graph.transition_tasks(bundle, TaskState.FINISHED, now.wall)
         for execution, result in zip(bundle, report.subtasks, strict=True):
             produced = Produced(execution.attempt, slot.gateway.instance.id, result.sizes, result.committable)

@@ -149,7 +149,7 @@ class DataflowRun:
     def conclude(self, now: Now) -> tuple[JobState, str]:
         self._results.release_all(now)
         if self._graph.stopping and _has_finished(self._layout.commit):
-            self._graph.error += "\nits output had been committed by then, and stays"
+            self._failover.remark("its output had been committed by then, and stays")
         return JobState.FINISHED, ""
 
     def _restore_subtask(self, attempts: Sequence[EndedAttempt], now: Now) -> None:
@@ -243,8 +243,8 @@ class DataflowRun:
         vertex = self._layout.clean_up
         execution = vertex.claim(vertex.plan.first)
         if execution and execution.state is not TaskState.CANCELING:
-            self._graph.error += (
-                f"\nunfinished output may be left, and its hook may not have run: "
+            self._failover.remark(
+                f"unfinished output may be left, and its hook may not have run: "
                 f"the clean-up was given up, as {why}"
             )
             if slot := self._holdings.slots.get(execution.allocation):

@@ -23,7 +23,7 @@ def slots(job):
 
 def starved(world, *waits):
     """Each wait is a slot, or a job with one slot, and then the jobs that it waits for."""
-    awaited = {slots(each)[0] if hasattr(each, "pool") else each: jobs for each, *jobs in waits}
+    awaited = {slots(each)[0] if hasattr(each, "graph") else each: jobs for each, *jobs in waits}
     return find_deadlock(awaited, world.dispatcher.rm.home).starved
 
 

@@ -6,7 +6,7 @@ import random
 import pytest
 
 from jobmanager.execution.attempt import Detail
-from tests.unit.jobmanager.world import plan
+from tests.unit.jobmanager.world import do_one, network_faults, plan
 
 SEEDS = range(int(os.environ.get("FAULT_SEEDS", "30")))
 
@@ -51,26 +51,14 @@ class ModelClient:
 
 
 def disturb(world, chance, clients, lose_nodes):
-    node, client = chance.choice(list(world.nodes.values())), chance.choice(clients)
-    slot = chance.choice(list(node.slots)) if node.slots else None
+    node, slot, actions = network_faults(world, chance)
+    client = chance.choice(clients)
     jobs = [job for job in world.dispatcher.jobs.values() if not job.calls]
-    actions = [
-        (30, world.step),
-        (15, world.commit),
-        (20, node.receive),
-        (20, node.send),
-        (3, node.heartbeat),
-        (20, lambda: slot and node.start(slot)),
-        (20, lambda: slot and node.end(slot)),
-        (2, lambda: slot and node.return_queue(slot)),
+    actions += [
         (5, lambda: client.send(chance.randint(1, 20))),
         (5, lambda: client.receive(confirm=chance.random() < 0.7)),
         (2, client.attach),
         (1, lambda: client.withdraw(chance.randrange(client.calls))),
-        (1, node.disconnect),
-        (8, lambda: (node.gateway and node.gateway.connected) or node.connect()),
-        (0.7, world.crash),
-        (2, lambda: world.pass_time(0.02)),
     ]
     if lose_nodes:
         actions += [
@@ -80,7 +68,7 @@ def disturb(world, chance, clients, lose_nodes):
             (0.1, lambda: jobs and chance.choice(jobs).cancel("cancelled", world.now)),
             (0.5, lambda: jobs and chance.choice(jobs).work.cancel_tasks([chance.randrange(30)], world.now)),
         ]
-    chance.choices([action for _, action in actions], [weight for weight, _ in actions])[0]()
+    do_one(chance, actions)
 
 
 def run(world, seed, lose_nodes):

@@ -115,7 +115,7 @@ class ModelNode:
             self.world.starts[slot.job, slot.running[0]] += 1
             self.outbound.append(events.Started(attempts(allocation, [slot.running]), self.world.now.wall))
 
-    def end(self, allocation, detail=None, seconds=0.001):
+    def end(self, allocation, detail=None, seconds=0.001, value=None):
         slot = self.slots[allocation]
         if slot.running:
             subtask = slot.running[0]
@@ -125,7 +125,7 @@ class ModelNode:
                 attempts(allocation, [slot.running]),
                 [self.world.now.wall - seconds],
                 [self.world.now.wall],
-                values=[b"%d" % subtask],
+                values=[b"%d" % subtask if value is None else value],
                 details={subtask: detail} if detail else {},
             )
             slot.running, self.kept[outcomes.id] = None, outcomes
@@ -174,6 +174,45 @@ class ModelNode:
                     self.end(instruction.allocation, Detail("node-lost", "shut down"))
                     del self.slots[instruction.allocation]
                 self.outbound.append(events.Freed(instruction.allocation))
+
+
+def network_faults(world, chance):
+    """Weighted actions: the steps of a cluster in any order, with broken streams and crashed JobManagers."""
+    node = chance.choice(list(world.nodes.values()))
+    slot = chance.choice(list(node.slots)) if node.slots else None
+    return (
+        node,
+        slot,
+        [
+            (30, world.step),
+            (15, world.commit),
+            (20, node.receive),
+            (20, node.send),
+            (3, node.heartbeat),
+            (20, lambda: slot and node.start(slot)),
+            (20, lambda: slot and node.end(slot)),
+            (2, lambda: slot and node.return_queue(slot)),
+            (1, node.disconnect),
+            (8, lambda: (node.gateway and node.gateway.connected) or node.connect()),
+            (0.7, world.crash),
+            (2, lambda: world.pass_time(0.02)),
+        ],
+    )
+
+
+def do_one(chance, actions):
+    chance.choices([action for _, action in actions], [weight for weight, _ in actions])[0]()
+
+
+def recover_and_finish(world):
+    """Lets every job end, and checks that nothing is left behind."""
+    for node in world.nodes.values():
+        node.connect()
+    world.run_until(lambda: not world.dispatcher.jobs, seconds=0.2)
+    world.work()
+    assert not world.journalled_slots()
+    assert all(not node.slots and not node.kept for node in world.nodes.values())
+    assert all(not node.allocated for node in world.dispatcher.nodes.values())
 
 
 def attempts(allocation, tasks):
