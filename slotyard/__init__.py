@@ -1,4 +1,4 @@
-"""Slotyard: run commands and Python functions on a shared cluster.
+"""Slotyard: run commands, Python functions and dataflows on a shared cluster.
 
 The names in `__all__` are the public API. Every submodule is internal.
 """
@@ -22,6 +22,9 @@ if TYPE_CHECKING:
         SlotyardError,
         WaitTimeout,
     )
+    from slotyard.flow.flow import Flow
+    from slotyard.flow.restarts import ExponentialDelay, FailureRate, FixedDelay
+    from slotyard.flow.streams import KeyedStream, Stream
     from slotyard.job_file import JobFile
     from slotyard.local_cluster import LocalCluster
     from slotyard.status import ApplicationStatus, JobStatus, NodeStatus, QueueStatus, TaskStatus
@@ -37,11 +40,16 @@ __all__ = [
     "ClusterUnavailable",
     "Command",
     "Executor",
+    "ExponentialDelay",
+    "FailureRate",
+    "FixedDelay",
+    "Flow",
     "InvalidRequest",
     "Job",
     "JobFailed",
     "JobFile",
     "JobStatus",
+    "KeyedStream",
     "LocalCluster",
     "NodeStatus",
     "NotFound",
@@ -49,6 +57,7 @@ __all__ = [
     "QueueStatus",
     "Refused",
     "SlotyardError",
+    "Stream",
     "TaskStatus",
     "WaitTimeout",
 ]
@@ -61,12 +70,18 @@ _MODULES = {
     "Client": "client",
     "Command": "command",
     "Executor": "calls.executor",
+    "ExponentialDelay": "flow.restarts",
+    "FailureRate": "flow.restarts",
+    "FixedDelay": "flow.restarts",
+    "Flow": "flow.flow",
     "Job": "client",
     "JobFile": "job_file",
     "JobStatus": "status",
+    "KeyedStream": "flow.streams",
     "LocalCluster": "local_cluster",
     "NodeStatus": "status",
     "QueueStatus": "status",
+    "Stream": "flow.streams",
     "TaskStatus": "status",
 }
 

@@ -127,10 +127,11 @@ class AsyncJob:
         factor: float | None = None,
         parallelism: int | None = None,
         time: Duration | None = None,
+        step: str | None = None,
         wait: bool = False,
         timeout: float | None = None,
     ) -> list[Allocation]:
-        request = resize_request(cpus, memory, factor, parallelism, time)
+        request = resize_request(cpus, memory, factor, parallelism, time, step)
         progress = await asyncio.to_thread(send_resize, self._job, request)
         if not wait:
             return progress.allocations

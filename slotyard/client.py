@@ -69,6 +69,10 @@ class Client:
 
         if isinstance(work, job_file.JobFile):
             return Job(self._session, self._session.submit(*job_file.spec_to_submit(work)).id)
+        from slotyard.flow.flow import Flow, submit_flow
+
+        if isinstance(work, Flow):
+            return submit_flow(work, self._session)
         raise TypeError(
             f"submit takes a Command, a JobFile or a Flow, not {type(work).__name__}; for functions, use an "
             "Executor"
@@ -187,6 +191,7 @@ class Job:
         factor: float | None = None,
         parallelism: int | None = None,
         time: Duration | None = None,
+        step: str | None = None,
         wait: bool = False,
         timeout: float | None = None,
     ) -> list[Allocation]:
@@ -195,9 +200,9 @@ class Job:
         Returns the job's allocations once the change is admitted or, with `wait`, once it is in force. Raises
         Refused if it could never fit or, with `wait`, if a node will not take memory that is in use, or the
         job fails or is cancelled first. One that finishes first has no allocations. After a WaitTimeout the
-        resize carries on.
+        resize carries on. `step` names one step of a job file.
         """
-        request = resize_request(cpus, memory, factor, parallelism, time)
+        request = resize_request(cpus, memory, factor, parallelism, time, step)
         progress = send_resize(self, request)
         if not wait:
             return progress.allocations
@@ -232,11 +237,8 @@ def require_finished(job: JobStatus) -> JobStatus:
     if job.state == JobState.FINISHED:
         return job
     error = JobFailed(f"job {job.id} ({job.name}) {with_keywords(status.how_it_ended(job))}", job)
-    if job.failures and job.failures[0].stderr:
-        error.add_note(
-            f"The end of task {job.failures[0].indexes[0]}'s standard error:\n"
-            f"{job.failures[0].stderr.rstrip()}"
-        )
+    if note := status.failure_note(job):
+        error.add_note(note)
     raise error
 
 

@@ -6,7 +6,7 @@ from typing import Final
 from weakref import WeakValueDictionary
 
 from slotyard import limits
-from slotyard.blobs import CHUNK_BYTES, blob_name, check_value_size
+from slotyard.blobs import blob_name, check_value_size
 from slotyard.wire.session import Session
 
 _KEPT_BYTES: Final = limits.GIB
@@ -52,12 +52,9 @@ class BlobTable:
                 blob.data = b""
 
     def _put(self, session: Session, job: int, blob: Blob) -> None:
-        data = blob.data
-        session.put_blob(
-            job, lambda: (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES))
-        )
-        self._stored[blob.name] = len(data)
-        self._stored_bytes += len(data)
+        session.put_bytes(job, blob.data)
+        self._stored[blob.name] = blob.size
+        self._stored_bytes += blob.size
 
     def _make_room(self, session: Session, job: int) -> None:
         for _ in range(min(len(self._stored), 16)):

@@ -15,6 +15,7 @@ from typing import ParamSpec, TypeVar, Unpack, cast
 
 from slotyard import limits, processes
 from slotyard.calls.future import NO_CALLEE, CallFuture
+from slotyard.calls.interpreter import describe_interpreter
 from slotyard.calls.packing import Callee, Packer
 from slotyard.calls.stream import CallStream
 from slotyard.calls.table import Call
@@ -24,8 +25,7 @@ from slotyard.errors import InvalidRequest, Refused
 from slotyard.local_cluster import client_or_temporary
 from slotyard.options import Duration, Options, add_submitter, spec_from
 from slotyard.wire.checks import check_spec
-from slotyard.wire.v1 import jobs_pb2 as pb
-from slotyard.wire.values import duration, escape
+from slotyard.wire.values import duration
 
 _P = ParamSpec("_P")
 _T = TypeVar("_T")
@@ -70,7 +70,8 @@ class Executor(futures.Executor):
         vertex = spec.vertices[0]
         vertex.throttle = min(max_workers or 0, limits.AMOUNT)
         upload = add_submitter(spec, options)
-        _describe_interpreter(vertex, options, parse_duration(idle_timeout, "idle_timeout"))
+        describe_interpreter(vertex, options)
+        vertex.calls.idle_timeout.CopyFrom(duration(parse_duration(idle_timeout, "idle_timeout")))
         check_spec(spec)
         with ExitStack() as owned:
             if client is None:
@@ -182,16 +183,6 @@ class Executor(futures.Executor):
             next(later, None)  # It raises if a shutdown has left some of the input unsubmitted.
         finally:
             self._withdraw(pending)
-
-
-def _describe_interpreter(vertex: pb.Vertex, options: Options, idle_timeout: float) -> None:
-    calls, surroundings = vertex.calls, vertex.surroundings
-    calls.interpreter = escape(sys.executable)
-    calls.version = f"{sys.version_info.major}.{sys.version_info.minor}"
-    calls.path.extend(escape(os.path.abspath(entry)) for entry in sys.path if isinstance(entry, str))
-    calls.idle_timeout.CopyFrom(duration(idle_timeout))
-    if not options.get("cwd"):
-        calls.directory, surroundings.directory = surroundings.directory, ""
 
 
 def _join(stream: CallStream) -> None:

@@ -225,6 +225,9 @@ class Session:
 
         return self.persist(attempt, long=True).name
 
+    def put_bytes(self, job: int, data: bytes) -> None:
+        self.put_blob(job, lambda: (data[at : at + CHUNK_BYTES] for at in range(0, len(data), CHUNK_BYTES)))
+
     def get_blob(self, job: int, name: str) -> bytearray:
         def attempt() -> bytearray:
             self._require_open()

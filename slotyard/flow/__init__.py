@@ -1,0 +1,1 @@
+"""The dataflow API, and its translation into a job graph."""

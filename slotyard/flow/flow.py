@@ -1,0 +1,254 @@
+"""A Flow: a dataflow's settings and sources."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, Final, Literal, TypeVar, Unpack
+
+from slotyard import limits
+from slotyard.client import Client, Job
+from slotyard.errors import InvalidRequest
+from slotyard.flow.explain import explain
+from slotyard.flow.graph import Graph, Link, Node, checked_name, checked_parallelism
+from slotyard.flow.packing import pack_iterable
+from slotyard.flow.pipeline import Pipeline
+from slotyard.flow.restarts import Restart, restart_to_wire
+from slotyard.flow.streams import Stream, choose
+from slotyard.options import Options, spec_from, whole_number
+from slotyard.runner.connectors.csv_files import CsvSource
+from slotyard.runner.connectors.jsonl import JsonlSource
+from slotyard.runner.connectors.listing import Paths
+from slotyard.runner.connectors.parquet import ParquetSource
+from slotyard.runner.connectors.splits import FileSource
+from slotyard.runner.connectors.text import TextSource
+from slotyard.runner.operators.plan import Role
+from slotyard.scheduler_names import Scheduler, Strategy, strategy_for
+from slotyard.sizes import format_size, parse_size
+from slotyard.status import JobStatus
+from slotyard.wire.session import Session
+from slotyard.wire.v1 import jobs_pb2 as pb
+from slotyard.wire.values import duration
+
+T = TypeVar("T")
+
+_IDLE_SECONDS: Final = 2
+
+
+class Flow:
+    """A dataflow. Its sources give streams, and it runs when one is collected, or on `run`.
+
+    `parallelism` is each operator's default; without it the cluster chooses, from `min_parallelism` to
+    `max_parallelism`. `memory_budget` is what one slot's aggregations and joins hold before they spill.
+    `throttle` is the most slots to use. The hooks run in a slot, and `on_failed` gets the job's error. The
+    other keywords are the options of `slotyard submit`, and apply to each slot.
+    """
+
+    def __init__(
+        self,
+        name: str | None = None,
+        /,
+        *,
+        parallelism: int | None = None,
+        mode: Literal["batch"] = "batch",
+        scheduler: str | None = None,
+        strategy: str | None = None,
+        exchange: Literal["blocking", "pipelined"] | None = None,
+        restart: Restart | None = None,
+        min_parallelism: int | None = None,
+        max_parallelism: int | None = None,
+        bytes_per_task: int | str | None = None,
+        memory_budget: int | str | None = None,
+        chaining: bool = True,
+        throttle: int | None = None,
+        on_created: Callable[[], object] | None = None,
+        on_finished: Callable[[], object] | None = None,
+        on_failed: Callable[[str], object] | None = None,
+        on_cancelled: Callable[[], object] | None = None,
+        **options: Unpack[Options],
+    ) -> None:
+        choose("mode", mode, ("batch",))
+        if name is not None and options.setdefault("name", name) != name:
+            raise TypeError("Flow got two names")
+        spec = _template(options, scheduler, strategy, restart, throttle)
+        spec.dataflow.min_parallelism = checked_parallelism(min_parallelism, "min_parallelism")
+        spec.dataflow.max_parallelism = checked_parallelism(max_parallelism, "max_parallelism")
+        spec.dataflow.bytes_per_task = _size(bytes_per_task, "bytes_per_task")
+        hooks = _hooks(
+            on_created=on_created, on_finished=on_finished, on_failed=on_failed, on_cancelled=on_cancelled
+        )
+        pipelined, budget = _is_pipelined(exchange, spec), _budget(memory_budget, spec.vertices[0])
+        width = checked_parallelism(parallelism)
+        self._pipeline = Pipeline(spec, options, width, pipelined, bool(chaining), budget, hooks)
+        # Settings that could never run are refused here, on the smallest graph that has an edge.
+        source = Node("source", Role.SOURCE, None, "", 1)
+        self._pipeline.spec(Graph([Node("sink", Role.SINK, None, "", 1, [Link(source)])], chaining=False))
+
+    def __repr__(self) -> str:
+        return f"<Flow {self._pipeline.template.name!r}>"
+
+    def read_text(
+        self,
+        paths: Paths,
+        *,
+        encoding: str | None = None,
+        errors: str = "strict",
+        name: str | None = None,
+        parallelism: int | None = None,
+    ) -> Stream[str]:
+        """Each line, without its ending. `paths` is a file, a directory or a glob, or a list of them."""
+        source = TextSource(paths, encoding=encoding, errors=errors)
+        return Stream(self._pipeline, self._files("read_text", source, name, parallelism))
+
+    def read_csv(
+        self,
+        paths: Paths,
+        *,
+        delimiter: str | None = None,
+        header: bool | None = None,
+        names: Sequence[str] | None = None,
+        converters: Mapping[str, Callable[[str], object]] | None = None,
+        skip_lines: int = 0,
+        quote: str | None = '"',
+        fill: str | None = None,
+        keep_empty_rows: bool = False,
+        encoding: str | None = None,
+        errors: str = "strict",
+        name: str | None = None,
+        parallelism: int | None = None,
+    ) -> Stream[dict[str, Any]]:
+        """Each row, by column. Values are text, unless their column has a converter."""
+        source = CsvSource(
+            paths,
+            delimiter=delimiter,
+            header=header,
+            names=names,
+            converters=converters,
+            skip_lines=skip_lines,
+            quote=quote,
+            fill=fill,
+            keep_empty_rows=keep_empty_rows,
+            encoding=encoding,
+            errors=errors,
+        )
+        return Stream(self._pipeline, self._files("read_csv", source, name, parallelism))
+
+    def read_jsonl(
+        self,
+        paths: Paths,
+        *,
+        encoding: str | None = None,
+        errors: str = "strict",
+        name: str | None = None,
+        parallelism: int | None = None,
+    ) -> Stream[Any]:
+        """The JSON value on each line."""
+        source = JsonlSource(paths, encoding=encoding, errors=errors)
+        return Stream(self._pipeline, self._files("read_jsonl", source, name, parallelism))
+
+    def read_parquet(
+        self,
+        paths: Paths,
+        *,
+        columns: Sequence[str] | None = None,
+        name: str | None = None,
+        parallelism: int | None = None,
+    ) -> Stream[dict[str, Any]]:
+        """Each row, by column."""
+        source = ParquetSource(paths, columns=columns)
+        return Stream(self._pipeline, self._files("read_parquet", source, name, parallelism))
+
+    def from_iterable(
+        self, records: Iterable[T], *, name: str | None = None, parallelism: int | None = None
+    ) -> Stream[T]:
+        """Reads `records` now, and keeps a copy that travels with the job."""
+        if isinstance(records, str | bytes):
+            raise TypeError("from_iterable would split text into letters; give it a list, or use read_text")
+        node = self._source("from_iterable", name, parallelism)
+        node.code, node.blob = pack_iterable(records)
+        return Stream(self._pipeline, [Link(node)])
+
+    def run(self, client: Client | None = None) -> JobStatus:
+        """Runs every sink, and waits. Raises JobFailed. Ctrl-C cancels the job.
+
+        With no `client` it finds the cluster as `Client()` does, and starts a temporary one if there is none.
+        """
+        return self._pipeline.run(client)
+
+    def explain(self) -> None:
+        """Prints the chains, edges and regions of its sinks or, if it has none, of all its streams."""
+        pipeline, spec = self._pipeline, self._pipeline.template
+        heading = (
+            f"flow {spec.name}: scheduler {spec.scheduler or Scheduler.DEFAULT}, "
+            f"strategy {strategy_for(spec.scheduler, spec.strategy)}"
+        )
+        print(explain(pipeline.graph(pipeline.sinks or pipeline.nodes), heading, pipeline.pipelined))
+
+    def _source(self, kind: str, name: str | None, parallelism: int | None) -> Node:
+        width = checked_parallelism(parallelism) or self._pipeline.parallelism
+        return self._pipeline.add(Node(kind, Role.SOURCE, None, checked_name(name), width))
+
+    def _files(self, kind: str, source: FileSource, name: str | None, parallelism: int | None) -> list[Link]:
+        node = self._source(kind, name, parallelism)
+        node.code, node.detail = source, source.label
+        return [Link(node)]
+
+
+def submit_flow(flow: Flow, session: Session) -> Job:
+    return flow._pipeline.submit(session)
+
+
+def _template(
+    options: Options,
+    scheduler: str | None,
+    strategy: str | None,
+    restart: Restart | None,
+    throttle: int | None,
+) -> pb.JobSpec:
+    spec = spec_from(options)
+    spec.name = spec.name or "flow"
+    if scheduler is not None:
+        choose("scheduler", scheduler, list(Scheduler))
+        spec.scheduler = scheduler
+    if strategy is not None:
+        choose("strategy", strategy, list(Strategy))
+        spec.strategy = strategy
+    slot = spec.vertices[0]
+    slot.calls.dataflow = True
+    slot.calls.idle_timeout.CopyFrom(duration(_IDLE_SECONDS))
+    if throttle is not None:
+        slot.throttle = whole_number(throttle, "throttle", 1, limits.AMOUNT)
+    if restart is not None:
+        if slot.ending.retries:
+            raise InvalidRequest("give retries or restart, not both: retries=N is FixedDelay(N, delay=0)")
+        spec.dataflow.restart.CopyFrom(restart_to_wire(restart))
+    return spec
+
+
+def _is_pipelined(exchange: str | None, spec: pb.JobSpec) -> bool:
+    if exchange is None:
+        return spec.strategy == Strategy.EAGER
+    choose("exchange", exchange, ("blocking", "pipelined"))
+    return exchange == "pipelined"
+
+
+def _size(value: int | str | None, option: str) -> int:
+    if value is None:
+        return 0
+    if not (size := parse_size(value, option)):
+        raise InvalidRequest(f"{option} must be above zero")
+    return size
+
+
+def _budget(value: int | str | None, slot: pb.Vertex) -> int:
+    budget, memory = _size(value, "memory_budget"), slot.memory_max or slot.resources.memory
+    if 0 < memory <= budget:
+        raise InvalidRequest(
+            f"memory_budget, {format_size(budget)}, is a part of each slot's memory, {format_size(memory)}, "
+            "so it must be smaller"
+        )
+    return budget
+
+
+def _hooks(**hooks: object) -> dict[str, object]:
+    for name, hook in hooks.items():
+        if hook is not None and not callable(hook):
+            raise TypeError(f"{name} must be a function, not {type(hook).__name__}")
+    return {name: hook for name, hook in hooks.items() if hook is not None}

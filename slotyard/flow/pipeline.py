@@ -1,0 +1,150 @@
+"""What a Flow and its streams share: its settings and sinks, and the way to a cluster."""
+
+import math
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Final, NamedTuple
+
+from slotyard import processes
+from slotyard.calls.interpreter import describe_interpreter
+from slotyard.client import Client, Job, session_of
+from slotyard.errors import InvalidRequest, Refused, SlotyardError
+from slotyard.flow.graph import Graph, Node
+from slotyard.flow.packing import Package, add_graph
+from slotyard.local_cluster import client_or_temporary
+from slotyard.options import Options, add_submitter
+from slotyard.runner.operators.outputs import read_collected
+from slotyard.status import JobStatus
+from slotyard.wire.checks import check_spec
+from slotyard.wire.session import Session
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+_CLEAN_UP_SECONDS: Final = 10
+
+
+class Submission(NamedTuple):
+    spec: pb.JobSpec
+    package: Package
+    upload: Path | None
+
+    def send(self, session: Session) -> pb.SubmitJobResponse:
+        for data in self.package.blobs.values():
+            session.put_bytes(0, data)
+        return session.submit(self.spec, self.upload)
+
+
+@dataclass(slots=True)
+class Pipeline:
+    template: pb.JobSpec
+    """Its one vertex describes the slots."""
+    options: Options
+    parallelism: int
+    pipelined: bool
+    chaining: bool
+    budget: int
+    hooks: Mapping[str, object]
+    nodes: list[Node] = field(default_factory=list)
+    sinks: list[Node] = field(default_factory=list)
+    written: set[Node] = field(default_factory=set)
+    """The sinks that a job has been given, and is not known to have failed."""
+
+    def add(self, node: Node) -> Node:
+        self.nodes.append(node)
+        return node
+
+    def graph(self, sinks: Sequence[Node]) -> Graph:
+        if not sinks:
+            raise InvalidRequest(
+                "the flow has no sink, so it would do nothing; end a stream with write_text, write_jsonl, "
+                "write_csv or write_parquet, or call its collect()"
+            )
+        return Graph(sinks, self.chaining)
+
+    def spec(self, graph: Graph) -> tuple[pb.JobSpec, Path | None]:
+        """With no code yet. Also the directory to upload, if any."""
+        spec = pb.JobSpec()
+        spec.CopyFrom(self.template)
+        upload = add_submitter(spec, self.options)
+        describe_interpreter(spec.vertices[0], self.options)
+        spec.dataflow.slot.CopyFrom(spec.vertices.pop())
+        add_graph(spec, graph, self.pipelined)
+        check_spec(spec)
+        return spec, upload
+
+    def submission(self, sinks: Sequence[Node]) -> Submission:
+        graph = self.graph(sinks)
+        spec, upload = self.spec(graph)
+        package = Package(graph, self.hooks, self.budget)
+        spec.dataflow.code = package.code
+        spec.dataflow.blobs.extend(package.blobs)
+        return Submission(spec, package, upload)
+
+    def submit(self, session: Session) -> Job:
+        answer = self.submission(self.sinks).send(session)
+        self.written.update(self.sinks)
+        return Job(session, answer.id)
+
+    def run(self, client: Client | None) -> JobStatus:
+        submission = self.submission(self.sinks)
+        with _session(client, submission.spec) as session:
+            status = _await(session, submission.send(session))
+        self.written.update(self.sinks)
+        return status
+
+    def collect(self, collector: Node, client: Client | None) -> list[object]:
+        pending = [sink for sink in self.sinks if sink not in self.written]
+        submission = self.submission([*pending, collector])
+        with _session(client, submission.spec) as session:
+            answer = submission.send(session)
+            if answer.existing:
+                raise Refused(
+                    f"job {answer.id} already has the key {submission.spec.key!r}, and what a job collected "
+                    "is read only once"
+                )
+            _await(session, answer)
+            self.written.update(pending)
+            return read_collected(_collected(session, answer.id))
+
+
+@contextmanager
+def _session(client: Client | None, spec: pb.JobSpec) -> Iterator[Session]:
+    if client is not None and not isinstance(client, Client):
+        raise TypeError(f"client must be a Client, not {type(client).__name__}")
+    with ExitStack() as owned:
+        if client is None:
+            client, temporary = owned.enter_context(client_or_temporary(slots=_cpus_needed(spec)))
+            spec.wait_for_nodes &= not temporary
+        yield session_of(client)
+
+
+def _cpus_needed(spec: pb.JobSpec) -> int:
+    """A temporary cluster has room for the widest region, however few cores the machine has."""
+    together = any(edge.pipelined for edge in spec.edges) or spec.strategy == "eager"
+    slots = max(vertex.operators.parallelism for vertex in spec.vertices) if together else 1
+    return max(math.ceil(slots * (spec.dataflow.slot.resources.cpus or 1)), processes.usable_cpus())
+
+
+def _await(session: Session, answer: pb.SubmitJobResponse) -> JobStatus:
+    job = Job(session, answer.id)
+    try:
+        status = job.wait()
+    except KeyboardInterrupt:
+        # The wait lets it clean up before a temporary cluster goes. Another Ctrl-C cuts that short.
+        with suppress(SlotyardError):
+            if not answer.existing:
+                job.cancel()
+                job.wait(_CLEAN_UP_SECONDS)
+        raise
+    if status.error:
+        print(f"slotyard: job {status.id} finished, but {status.error}", file=sys.stderr, flush=True)
+    return status
+
+
+def _collected(session: Session, job: int) -> Iterator[bytearray]:
+    for name in session.call(session.jobs.ListCollected, pb.GetJobRequest(id=job), long=True).blobs:
+        yield session.get_blob(job, name)
+        with suppress(SlotyardError):  # It goes with the job's history in any case.
+            session.delete_blob(job, name)

@@ -1,0 +1,1 @@
+"""A dataflow's operators, as they run in slots."""
