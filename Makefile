@@ -16,7 +16,7 @@ help:
 	@echo 'make run            run the examples on a temporary local cluster'
 	@echo 'make test           run the tests; ARGS="-k logs" goes to pytest'
 	@echo 'make test-slow      run the long ones that it leaves out: containers, networks, examples'
-	@echo 'make conformance    run the cases in ../shared/cases/yunikorn; ARGS goes to pytest'
+	@echo 'make conformance    run the cases in ../shared/cases; ARGS goes to pytest'
 	@echo 'make lint           check style, types and the direction of imports'
 	@echo 'make protos         regenerate slotyard/wire/v1 from protos/'
 	@echo 'make bench          measure beside Ray, Dask, Bytewax and PyFlink; ARGS="calls" goes to the benchmarks'
@@ -30,7 +30,7 @@ run: .venv/.installed
 	trap 'slotyard down; rm -rf "$$SLOTYARD_HOME"' EXIT; trap 'exit 130' HUP INT TERM; \
 	slotyard up --taskmanagers 2; \
 	sh examples/hash_standard_library.sh; \
-	python examples/count_primes.py; \
+	python examples/word_count.py; \
 	slotyard jobs
 
 test: .venv/.installed
