@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import ssl
 import sys
 
 import pytest
@@ -10,6 +11,7 @@ from slotyard import Command, Executor
 from slotyard.wire.access import read_access
 from tests.cluster import SLOTYARD
 from tests.network import Forwarder, Network, reach_through
+from tests.shuffles import assert_shuffles
 from tests.support import is_alive, lines_of, until
 
 pytestmark = pytest.mark.slow
@@ -90,6 +92,20 @@ def test_commands_logs_and_large_values_cross_hosts(network, cluster, start_head
     digest = hashlib.sha256(random.Random(1).randbytes(24 << 20)[::-1]).hexdigest()
     assert on_laptop(sys.executable, "-c", LARGE_VALUES) == f"node1 {digest}\nnode2 {digest}\n"
     cluster.assert_settled()
+
+
+def test_shuffles_cross_hosts_over_tls(network, cluster, start_head, tmp_path):
+    start_head()
+    for name in ("node1", "node2"):
+        flags = ("--slots", 1, "--data-port", 7071)
+        cluster.start_taskmanager(name, *flags, prefix=network[name].prefix, wait=False)
+    cluster.await_nodes("node1", "node2")
+    assert_shuffles(cluster, tmp_path)
+
+    pem = (cluster.taskmanagers["node1"].state_dir / "data-tls.pem").read_text()
+    with Forwarder((network["node1"].address, 7071), dial_from=network["laptop"]) as forwarder:
+        assert ssl.get_server_certificate(forwarder.server_address, timeout=30) in pem
+    assert network["node1"].run(*SLOTYARD, "health", "--data-port", 7071).stdout == "healthy\n"
 
 
 def test_long_partition_requeues_tasks_and_only_one_outcome_counts(network, cluster, start_head, tmp_path):

@@ -1,6 +1,7 @@
 """Partitions between runners, within one and across nodes: order, credit, and every way of breaking."""
 
 import random
+import socket
 import threading
 from concurrent.futures import Future
 from copy import deepcopy
@@ -189,6 +190,16 @@ def test_a_peer_that_cannot_be_read_from_is_explained(nodes, monkeypatch, change
     assert (raised.value.missing, raised.value.unreachable) == (None, "a")
     nodes.tell(nodes.locations["a"])
     assert consume(nodes.runner("b").host(inputs=[reads("a")])) == [(0, b"there")]
+
+
+def test_a_silent_peer_is_given_up(nodes, monkeypatch):
+    monkeypatch.setattr(peers, "_SILENT_SECONDS", 0.2)
+    silent = deepcopy(nodes.locations["a"])
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        silent.data_port = listener.getsockname()[1]
+        nodes.tell(silent)
+        with pytest.raises(InputLost, match=r"(?s)node a at .*no answer.*--advertise"):
+            consume(nodes.runner("b").host(inputs=[reads("a")]))
 
 
 @pytest.mark.parametrize(
