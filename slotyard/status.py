@@ -45,7 +45,6 @@ class FailureGroup:
     node: str | None
     stderr: str
     vertex: str | None
-    """Their step, or their part of a dataflow."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,11 +94,9 @@ class JobStatus:
     kind: str
     """One of "command", "steps", "executor" and "dataflow"."""
     vertices: list[VertexStatus]
-    """Empty for a command or an Executor."""
     waiting_for: list[int]
     """The jobs of `after` and `after_any` that it still waits for."""
     restarts: int
-    """How often a dataflow has restarted some of its tasks."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -244,7 +241,7 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         memory_max=job.memory_max or None,
         gpu_type=job.gpu_type or None,
         multiplier=job.multiplier or 1.0,
-        kind=job.kind or ("command" if job.command else "executor"),
+        kind=job.kind,
         vertices=[
             VertexStatus(each.name, _counts(each.tasks), each.command[:], _amounts(each.resources))
             for each in job.vertices
@@ -259,15 +256,8 @@ def _counts(tasks: Mapping[str, int]) -> dict[str, int]:
 
 
 def _failure(group: pb.FailureGroup) -> FailureGroup:
-    return FailureGroup(
-        reason=group.reason,
-        message=group.message,
-        count=group.count,
-        indexes=group.indexes[:],
-        node=group.node or None,
-        stderr=group.stderr,
-        vertex=group.vertex or None,
-    )
+    indexes, node, vertex = group.indexes[:], group.node or None, group.vertex or None
+    return FailureGroup(group.reason, group.message, group.count, indexes, node, group.stderr, vertex)
 
 
 def _asked_for(job: pb.JobStatus) -> pb.Resources:
@@ -284,7 +274,6 @@ def how_it_ended(job: JobStatus) -> str:
 
 
 def task_name(vertex: str | None, index: int) -> str:
-    """As `--task` takes it."""
     return f"{vertex}:{index}" if vertex else str(index)
 
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import pytest
 
-from slotyard import Command, JobFailed, JobFile, NotFound, Refused
+from slotyard import Command, Flow, JobFailed, JobFile, NotFound, Refused
 from tests.support import is_alive, lines_of, until
 
 slow = pytest.mark.slow
@@ -278,3 +278,23 @@ def test_steps_and_waiting_jobs_outlive_the_jobmanager(cluster, project):
     child.wait(60)
     assert (sorted(project.ran()[:-1]), project.ran()[-1]) == (EVERY_TASK, "child")
     cluster.assert_settled()
+
+
+@slow
+def test_a_dataflow_reads_what_an_earlier_job_wrote_and_its_failure_is_traced(shared, project):
+    client = shared.client()
+    project.mark("hold.writer")
+    writer = client.submit(Command("sh step.sh writer && echo 0 > numbers.txt"))
+    flow = Flow("inverses", parallelism=1, after=writer)
+    flow.read_text("numbers.txt").map(lambda line: 1 / int(line), name="invert").write_jsonl("out")
+    job = client.submit(flow)
+    assert job.why().reason == "dependency"
+    project.clear("hold.writer")
+
+    assert failure_of(job).status.kind == "dataflow"
+
+    shown = shared.cli("status", job.id).stdout
+    for expected in ("VERTEX", "operator invert", "numbers.txt: ZeroDivisionError", "| Traceback"):
+        assert expected in shown
+    assert "--task" not in shown
+    assert shared.cli("tasks", job.id).stdout.splitlines()[1].startswith("prepare:0 ")
