@@ -2,21 +2,31 @@
 
 import sys
 import time
+from pathlib import Path
 
-from pyflink.common import Types, WatermarkStrategy
+from pyflink.common import Configuration, Encoder, Types, WatermarkStrategy
 from pyflink.datastream import RuntimeExecutionMode, StreamExecutionEnvironment
-from pyflink.datastream.connectors.file_system import FileSource, StreamFormat
+from pyflink.datastream.connectors.file_system import FileSink, FileSource, StreamFormat
 
 from benchmarks.peers import tally
 
 
-def main(output: str, directory: str, slots: str) -> None:
-    environment = StreamExecutionEnvironment.get_execution_environment()
-    environment.set_runtime_mode(RuntimeExecutionMode.BATCH)
-    environment.set_parallelism(int(slots))
+def local_environment(mode: RuntimeExecutionMode, slots: int) -> StreamExecutionEnvironment:
+    # In the default mode each key's state costs gRPC calls, which is far slower with a real vocabulary.
+    configuration = Configuration().set_string("python.execution-mode", "thread")
+    environment = StreamExecutionEnvironment.get_execution_environment(configuration)
+    environment.set_runtime_mode(mode)
+    environment.set_parallelism(slots)
     environment.set_python_executable(sys.executable)
+    return environment
+
+
+def main(output: str, directory: str, slots: str) -> None:
+    environment = local_environment(RuntimeExecutionMode.BATCH, int(slots))
     source = FileSource.for_record_stream_format(StreamFormat.text_line_format(), directory).build()
-    counts = (
+    # Collecting is far slower than writing files, since each record takes several calls into the JVM.
+    parts = Path(f"{output}.parts")
+    (
         environment.from_source(source, WatermarkStrategy.no_watermarks(), "read")
         .flat_map(
             lambda line: [(word, 1) for word in line.split()],
@@ -24,10 +34,15 @@ def main(output: str, directory: str, slots: str) -> None:
         )
         .key_by(lambda pair: pair[0], key_type=Types.STRING())
         .reduce(lambda left, right: (left[0], left[1] + right[1]))
+        .map(lambda pair: f"{pair[0]} {pair[1]}", output_type=Types.STRING())
+        .sink_to(FileSink.for_row_format(str(parts), Encoder.simple_string_encoder()).build())
     )
     # This returns once the JVM's local cluster is up and has accepted the job.
-    with counts.execute_and_collect() as results:
-        tally.save(output, time.monotonic(), list(results))
+    job = environment.execute_async("words")
+    started = time.monotonic()
+    job.get_job_execution_result().result()
+    lines = (line.split() for part in parts.rglob("part-*") for line in part.read_text().splitlines())
+    tally.save(output, started, [(word, int(count)) for word, count in lines])
 
 
 if __name__ == "__main__":
