@@ -147,7 +147,8 @@ class FileSink(ABC):
             self._withdraw(other)
 
     def _parts(self) -> list[str]:
-        return sorted(name for name in os.listdir(self._directory) if name.startswith(PART))
+        entries = os.scandir(self._directory)
+        return sorted(entry.name for entry in entries if entry.name.startswith(PART) and not entry.is_dir())
 
     def _earlier_parts(self, tag: str) -> list[str]:
         parts = [name for name in self._parts() if tag not in name]

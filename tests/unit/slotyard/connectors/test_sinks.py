@@ -112,6 +112,12 @@ def test_an_abort_withdraws_a_whole_commit():
     TextSink("never/prepared").abort(setting())
 
 
+def test_an_overwrite_removes_no_folder():
+    mine = saved("out/part-time/notes", "mine")
+    write(TextSink("out", overwrite=True), ["new"])
+    assert mine.exists()
+
+
 def test_earlier_output_is_refused_and_kept():
     write(sink := TextSink("out"), ["old"])
     with pytest.raises(OperatorFailed, match=r"out already holds output.*\n.*overwrite=True"):
