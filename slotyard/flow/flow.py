@@ -94,7 +94,7 @@ class Flow:
         parallelism: int | None = None,
     ) -> Stream[str]:
         """Each line, without its ending. `paths` is a file, a directory or a glob, or a list of them."""
-        source = TextSource(paths, encoding=encoding, errors=errors)
+        source = TextSource(self._pipeline.inputs(paths), encoding=encoding, errors=errors)
         return Stream(self._pipeline, self._files("read_text", source, name, parallelism))
 
     def read_csv(
@@ -116,7 +116,7 @@ class Flow:
     ) -> Stream[dict[str, Any]]:
         """Each row, by column. Values are text, unless their column has a converter."""
         source = CsvSource(
-            paths,
+            self._pipeline.inputs(paths),
             delimiter=delimiter,
             header=header,
             names=names,
@@ -140,7 +140,7 @@ class Flow:
         parallelism: int | None = None,
     ) -> Stream[Any]:
         """The JSON value on each line."""
-        source = JsonlSource(paths, encoding=encoding, errors=errors)
+        source = JsonlSource(self._pipeline.inputs(paths), encoding=encoding, errors=errors)
         return Stream(self._pipeline, self._files("read_jsonl", source, name, parallelism))
 
     def read_parquet(
@@ -152,7 +152,7 @@ class Flow:
         parallelism: int | None = None,
     ) -> Stream[dict[str, Any]]:
         """Each row, by column."""
-        source = ParquetSource(paths, columns=columns)
+        source = ParquetSource(self._pipeline.inputs(paths), columns=columns)
         return Stream(self._pipeline, self._files("read_parquet", source, name, parallelism))
 
     def from_iterable(

@@ -1,8 +1,10 @@
 """What a Flow and its streams share: its settings and sinks, and the way to a cluster."""
 
+import glob
 import math
+import os
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -16,6 +18,7 @@ from slotyard.flow.graph import Graph, Node
 from slotyard.flow.packing import Package, add_graph
 from slotyard.local_cluster import client_or_temporary
 from slotyard.options import Options, add_submitter
+from slotyard.runner.connectors.listing import PathName, Paths, checked_path
 from slotyard.runner.operators.outputs import read_collected
 from slotyard.status import JobStatus
 from slotyard.wire.checks import check_spec
@@ -54,6 +57,18 @@ class Pipeline:
     def add(self, node: Node) -> Node:
         self.nodes.append(node)
         return node
+
+    def output(self, directory: PathName) -> PathName:
+        """Relative paths start at `cwd`, if the flow has one, as they do in its functions."""
+        cwd = self.options.get("cwd")
+        return os.path.join(os.path.expanduser(cwd), checked_path(directory)) if cwd else directory
+
+    def inputs(self, paths: Paths) -> Paths:
+        if not (cwd := self.options.get("cwd")):
+            return paths
+        listed = paths if isinstance(paths, Iterable) and not isinstance(paths, str | bytes) else [paths]
+        joined = [os.path.join(glob.escape(os.path.expanduser(cwd)), checked_path(path)) for path in listed]
+        return sorted(joined) if isinstance(paths, set | frozenset) else joined
 
     def graph(self, sinks: Sequence[Node]) -> Graph:
         if not sinks:

@@ -165,7 +165,7 @@ class Stream(_Records, Generic[T]):
         parallelism: int | None = None,
     ) -> None:
         """A line for each record."""
-        sink = TextSink(directory, overwrite=overwrite, compression=compression)
+        sink = TextSink(self._pipeline.output(directory), overwrite=overwrite, compression=compression)
         self._write("write_text", sink, name, parallelism)
 
     def write_jsonl(
@@ -178,7 +178,7 @@ class Stream(_Records, Generic[T]):
         parallelism: int | None = None,
     ) -> None:
         """A line of JSON for each record. Tuples become arrays."""
-        sink = JsonlSink(directory, overwrite=overwrite, compression=compression)
+        sink = JsonlSink(self._pipeline.output(directory), overwrite=overwrite, compression=compression)
         self._write("write_jsonl", sink, name, parallelism)
 
     def write_csv(
@@ -195,7 +195,7 @@ class Stream(_Records, Generic[T]):
     ) -> None:
         """A row for each record."""
         sink = CsvSink(
-            directory,
+            self._pipeline.output(directory),
             columns=columns,
             header=header,
             delimiter=delimiter,
@@ -215,7 +215,9 @@ class Stream(_Records, Generic[T]):
         parallelism: int | None = None,
     ) -> None:
         """A row for each record."""
-        sink = ParquetSink(directory, columns=columns, schema=schema, overwrite=overwrite)
+        sink = ParquetSink(
+            self._pipeline.output(directory), columns=columns, schema=schema, overwrite=overwrite
+        )
         self._write("write_parquet", sink, name, parallelism)
 
     if not TYPE_CHECKING:

@@ -5,7 +5,6 @@ import pickle
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from types import TracebackType
 from typing import BinaryIO, Final, NamedTuple
 
 from slotyard.errors import SlotyardError
@@ -82,8 +81,7 @@ class Blame:
             return
         where = f" on {self._origin}" if self._origin else ""
         cause = error.__cause__ if isinstance(error, OperatorFailed) else error
-        if cause is not None:
-            cause.__traceback__ = users_frames(cause.__traceback__)
+        drop_own_frames(cause)
         raise OperatorFailed(f"operator {self._label} failed{where}: {describe(error)}") from cause
 
 
@@ -99,10 +97,14 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def users_frames(trace: TracebackType | None) -> TracebackType | None:
-    while trace and trace.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
-        trace = trace.tb_next
-    return trace
+def drop_own_frames(error: BaseException | None) -> None:
+    """From its traceback, and from those of the errors that led to it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        while (trace := error.__traceback__) and trace.tb_frame.f_code.co_filename.startswith(_OWN_CODE):
+            error.__traceback__ = trace.tb_next
+        error = error.__cause__ or error.__context__
 
 
 def pack(value: object) -> bytes:

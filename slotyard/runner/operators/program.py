@@ -14,7 +14,7 @@ from slotyard import limits
 from slotyard.runner import values
 from slotyard.runner.connectors.base import Sink, Source
 from slotyard.runner.deployment import CleanUp, Commit, Prepare, Report, Subtask, encode
-from slotyard.runner.operators.base import Blame, Emit, Operator, Place, describe, users_frames
+from slotyard.runner.operators.base import Blame, Emit, Operator, Place, describe, drop_own_frames
 from slotyard.runner.operators.outputs import Write
 from slotyard.runner.operators.plan import Plan, Role, Step
 from slotyard.runner.operators.transforms import fork
@@ -109,7 +109,8 @@ class _Dataflow:
             if name in self._plan.hooks:
                 cast("Callable[..., object]", _load(self._plan.hooks[name]))(*arguments)
         except (Exception, SystemExit) as error:
-            traceback.print_exception(error.with_traceback(users_frames(error.__traceback__)))
+            drop_own_frames(error)
+            traceback.print_exception(error)
             return f"the hook {name} raised {describe(error)}"[:500]
         return ""
 

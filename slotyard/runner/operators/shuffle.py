@@ -1,6 +1,7 @@
 """The producer's end of a keyed edge: finds keys, combines where it can, and routes."""
 
 from collections.abc import Iterator
+from types import FunctionType
 from typing import Final
 
 from slotyard import limits
@@ -19,12 +20,12 @@ class KeyedSender(Sender):
     def __init__(self, edge: int, key_label: str, key: Function, place: Place) -> None:
         super().__init__(edge, place)
         self._key_label = key_label
-        self._key = key
+        self._key = None if _is_identity(key) else key
 
     def keys_of(self, records: list[object], origin: str) -> list[object]:
         key = self._key
         with Blame(self._key_label, origin):
-            keys = [key(record) for record in records]
+            keys = records if key is None else [key(record) for record in records]
             # The rest are checked when they are routed, which may be much later.
             hash(keys[0])
             stable_hash(keys[0])
@@ -40,6 +41,14 @@ class KeyedSender(Sender):
             frames = list(_frames(pairs, places))
         for subpartition, frame in frames:
             self.writer.write(subpartition, frame)
+
+
+def _is_identity(function: Function) -> bool:
+    """`lambda x: x` is how records are made their own keys, and calling it costs half as much as counting."""
+    if type(function) is not FunctionType:
+        return False
+    code, model = function.__code__, (lambda record: record).__code__
+    return code.co_code == model.co_code and code.co_argcount == 1 and not code.co_kwonlyargcount
 
 
 def _frames(pairs: Pairs, places: list[int]) -> Iterator[tuple[int, bytes]]:

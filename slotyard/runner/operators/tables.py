@@ -57,8 +57,7 @@ class Count(Sum):
     grows = False
 
     def combine(self, entries: Entries, pairs: Pairs) -> None:
-        # It counts in C, into any dict that is not empty.
-        entries.setdefault(pairs.keys[0], 0)
+        # It counts in C, into any dict.
         Counter.update(cast("Counter[object]", entries), pairs.keys)
 
 

@@ -5,6 +5,7 @@ from enum import Enum
 from gc import get_referents
 from itertools import islice
 from sys import getsizeof
+from time import monotonic
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Final
 
@@ -78,13 +79,16 @@ class Batcher:
     def __init__(self) -> None:
         self.length = 1
         self._unseen = 0
+        self._not_before = 0.0
 
     def learn(self, batch: list[object]) -> None:
         self._unseen -= len(batch)
-        if self._unseen <= 0:
+        if self._unseen <= 0 and (started := monotonic()) >= self._not_before:
             fitting = min(batch_length(len(batch), estimate(batch)), BATCH_RECORDS)
             self._unseen = 0 if fitting > 4 * self.length else max(_SAMPLE, min(fitting, 1024))
             self.length = min(fitting, 4 * self.length)
+            # Records that all refer to one large object are slow to weigh, and go one at a time.
+            self._not_before = started + 10 * (monotonic() - started) if self.length == 1 else 0
 
     def take(self, results: Iterator[object]) -> list[object]:
         """Empty at the end."""
