@@ -9,7 +9,7 @@ import dask
 from distributed import Client, LocalCluster
 
 from benchmarks.contenders import SLOTS, Cluster, CountWords, timed
-from benchmarks.workloads import run_true
+from benchmarks.workloads import check, run_true
 
 
 class DaskCluster:
@@ -50,7 +50,8 @@ def word_counter() -> Iterator[CountWords]:
     from dask import bag, multiprocessing
 
     def count(path: Path) -> list[tuple[str, int]]:
-        lines = bag.read_text(path, blocksize=path.stat().st_size // SLOTS + 1)
+        lines = bag.read_text(path, blocksize=path.stat().st_size // SLOTS)
+        check(lines.npartitions, SLOTS)
         # By default, six tasks go to one worker together, which would leave the other idle.
         return lines.map(str.split).flatten().frequencies().compute(pool=pool, chunksize=1)
 
