@@ -104,6 +104,19 @@ def test_without_a_shuffle_records_keep_their_order(chaining):
     assert collect_here(stream) == [str(m) for n in range(10_000) if n % 3 for m in (n, -n)]
 
 
+@pytest.mark.parametrize(
+    "lines", [["a b", "c", "", "\td\u2003e\n"] * 9, [" "], ["long line " * 10_000, "end"]]
+)
+def test_lines_split_into_the_same_words_together_as_alone(lines):
+    words = Flow(parallelism=1).from_iterable(lines).flat_map(str.split)
+    assert collect_here(words) == [word for line in lines for word in line.split()]
+
+
+@pytest.mark.parametrize("key", [lambda n: n, lambda n: -n, lambda n, m=5: m, lambda n, m=5: n, lambda *n: n])
+def test_only_an_identity_function_is_not_called(key):
+    assert collect_here(Flow().from_iterable([1]).key_by(key).count()) == [(key(1), 1)]
+
+
 def test_rebalance_deals_evenly_and_broadcast_repeats():
     source = Flow(parallelism=3).from_iterable(range(99), parallelism=1)
     assert collect_here(source.rebalance().map_batches(lambda batch: [len(batch)])) == [33] * 3
@@ -187,6 +200,7 @@ def test_an_error_names_the_operator_and_the_file_and_shows_only_the_users_frame
         (lambda words: words.key_by(list).count(), "key_by .* unhashable type: 'list'"),
         (lambda words: words.key_by(lambda w: float(w)).fold(0, max), "key_by .* not equal to itself"),
         (lambda words: words.key_by(len).sum(), "sum adds numbers, and got a str"),
+        (lambda words: words.map(len).flat_map(str.split), "flat_map .* 'split' .* 'int'"),
         (lambda words: words.flat_map(len), "flat_map .* 'int' object is not iterable"),
         (lambda words: words.map_batches(dict.fromkeys), "returned a dict; return a list"),
         (lambda words: words.map(lambda _: threading.Lock()), "collect .* has to be pickled"),
