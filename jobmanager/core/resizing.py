@@ -56,9 +56,13 @@ def covered_by(application: Application, keys: Collection[str]) -> tuple[list[As
     return asks, [each for each in held if not keys or each.ask.key in keys]
 
 
-def side_by_side(application: Application) -> bool:
-    """Whether its allocations must all fit at once. An array's slots can take turns instead."""
-    return not application.submission.job or any(ask.terms.gang for ask in application.asks.values())
+def side_by_side(application: Application) -> list[Allocation]:
+    """Its allocations that must all fit at once. An array's slots can take turns instead."""
+    return [
+        each
+        for each in application.allocations.values()
+        if not application.submission.job or each.ask.terms.gang
+    ]
 
 
 def excess(
@@ -73,10 +77,8 @@ def excess(
                 (name for name in grown if size[name] > pool.limit.get(name, pool.UNNAMED)), None
             ):
                 return pool, name, size[name], 1
-    if not side_by_side(application):
-        return None
     totals: dict[Pool, list[Allocation]] = {}
-    for allocation in application.allocations.values():
+    for allocation in side_by_side(application):
         for pool in () if allocation.releasing else allocation.pools:
             totals.setdefault(pool, []).append(allocation)
     for pool, held in totals.items():
@@ -96,15 +98,13 @@ class Resizing:
         for ask in asks:
             ask.requested = change.applied_to(ask.requested)
             self.refit(ask)
-        together = side_by_side(application)
-        sharers = Counter(
-            pool for each in application.allocations.values() for pool in each.pools if together
-        )
+        together = set(side_by_side(application))
+        sharers = Counter(pool for each in together for pool in each.pools)
         for each in allocations:
             before, refused = each.requested, each.refusal
             each.requested = change.applied_to(before)
             each.refusal = ""
-            bounds = [(pool.limit, sharers[pool] or 1) for pool in each.pools]
+            bounds = [(pool.limit, sharers[pool] if each in together else 1) for pool in each.pools]
             size = capped(multiplied(each.requested, multiplier_of(application)), each.requested, bounds)
             if 0 < before[MEMORY] < each.requested[MEMORY] and not refused:
                 # It may have grown past even that by itself.

@@ -2,7 +2,9 @@
 
 from typing import Final
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
+OLDEST_VERSION: Final = 2
+"""No release wrote an earlier one."""
 APPLICATION_ID: Final = int.from_bytes(b"Slot")
 
 TABLES: Final = """

@@ -104,6 +104,11 @@ class JournalWriter:
                 f"the journal {path} has format version {version}, and this Slotyard reads up to "
                 f"{schema.FORMAT_VERSION}\nupgrade Slotyard"
             )
+        if tables and version < schema.OLDEST_VERSION:
+            raise Refused(
+                f"the journal {path} has format version {version}, from before Slotyard's first release\n"
+                "move it aside, or choose another --state-dir"
+            )
         self._db.execute("PRAGMA journal_mode = WAL")
         self._db.execute("PRAGMA synchronous = FULL")
         self._db.execute(f"PRAGMA journal_size_limit = {16 * limits.MIB}")

@@ -18,6 +18,7 @@ from jobmanager.rpc.resource_manager import ResourceManager
 from jobmanager.rpc.si_registrations import ResourceManagers
 from jobmanager.rpc.views import allocation_status
 from jobmanager.runtime import Runtime
+from jobmanager.scheduling.admission import why_too_large
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from slotyard import limits
@@ -61,6 +62,8 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         application, keys = job.holdings.application, job.ask_keys(numbers)
         assert application
         if change.names and (cause := self._rm.why_not_resize(application, change, keys)):
+            raise Refused(cause)
+        if change.names and (cause := why_too_large(self._rm, job.graph, change)):
             raise Refused(cause)
         with self._runtime.event() as now:
             job.resize(numbers, change, parallelism, time_limit, now)
@@ -190,7 +193,8 @@ def _change_from(size: jobs_pb2.Size) -> Change:
 def _vertices_meant(request: jobs_pb2.ResizeJobRequest, job: DefaultScheduler) -> list[int]:
     plan = job.graph.plan
     if not request.vertex:
-        return list(range(len(plan.vertices)))
+        every = range(len(plan.vertices))
+        return [each for each in every if plan.dataflow or job.graph.vertices[each].unfinished] or list(every)
     if plan.dataflow:
         raise Refused(f"the operators of job {request.id} share their slots, so they are resized together")
     return [job.graph.number_of(find_vertex(request.id, plan, request.vertex).first)]

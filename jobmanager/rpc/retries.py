@@ -1,6 +1,8 @@
 """Works out the job that runs again what an ended one did not finish."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
+from dataclasses import replace
 
 from jobmanager.execution.graph import JobSummary, VertexSummary
 from jobmanager.execution.plan import JobKind, JobPlan
@@ -51,6 +53,17 @@ def inherited(plan: JobPlan, job: JobSummary, finished: Sequence[int]) -> list[i
         for subtask in vertex.subtasks
     }
     return [subtask for subtask in finished if subtask not in broken]
+
+
+def still_to_run(plan: JobPlan, finished: Sequence[int]) -> JobPlan:
+    """For checking only: without the steps that are inherited whole."""
+
+    def is_inherited(subtasks: range) -> bool:
+        return bisect_left(finished, subtasks.stop) - bisect_left(finished, subtasks.start) == len(subtasks)
+
+    return replace(
+        plan, vertices=[each for each in plan.vertices if not (finished and is_inherited(each.subtasks))]
+    )
 
 
 async def still_awaited(runtime: Runtime, job: JobSummary, spec: pb.JobSpec) -> None:

@@ -61,7 +61,7 @@ class Submissions:
         self, plan: JobPlan, spec: pb.JobSpec, uploads_of: int, finished: Sequence[int] = ()
     ) -> pb.SubmitJobResponse:
         ended = await self._ended_among(plan.after | plan.after_any)
-        if cause := self._dispatcher.why_refused(plan, spec.wait_for_nodes):
+        if cause := self._dispatcher.why_refused(retries.still_to_run(plan, finished), spec.wait_for_nodes):
             raise Refused(cause)
         # Before the job exists, so that the journal never has a job without its uploads.
         for upload in [self._runtime.blobs.find(uploads_of, name) for name in specs.uploads_of(spec)]:

@@ -2,11 +2,14 @@
 
 from bisect import bisect_left
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from jobmanager.core.devices import Device
 from jobmanager.core.objects import Submission, Terms
 from jobmanager.core.pools import Node
+from jobmanager.core.resizing import Change
 from jobmanager.core.rmproxy import RMProxy
+from jobmanager.execution.graph import ExecutionGraph
 from jobmanager.execution.plan import JobId, JobKind, JobPlan
 from jobmanager.instances.instance import Instance
 from jobmanager.scheduling.slot_source import submission_of, terms_of
@@ -42,6 +45,19 @@ def most_slots(rm: RMProxy, job: JobId, plan: JobPlan, most: int) -> int:
     return bisect_left(
         range(1, most + 1), True, key=lambda count: not _fits(rm, submission, terms._replace(gang=count))
     )
+
+
+def why_too_large(rm: RMProxy, graph: ExecutionGraph, change: Change) -> str | None:
+    """Why a dataflow's widest region could not start after a resize. The core may not know of it yet."""
+    plan, vertex = graph.plan, graph.vertices[0].plan
+    if not plan.dataflow or (count := plan.dataflow.slots_at_once) < 2:
+        return None
+    resized = replace(
+        vertex, label=replace(vertex.label, resources=change.applied_to(vertex.label.resources))
+    )
+    terms = terms_of(resized, plan.label.priority)._replace(gang=count)
+    cause = rm.why_no_quota(submission_of(JobId(0), plan, 0), terms) or rm.why_no_node(terms)
+    return cause and f"its pipelined tasks need {count:,} slots at once: {cause}"
 
 
 def devices_of(instance: Instance) -> list[Device]:

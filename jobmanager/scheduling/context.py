@@ -16,6 +16,8 @@ class Context:
     journal: JournalBuffer = field(default_factory=JournalBuffer)
     gateways: dict[str, Gateway] = field(default_factory=dict)
     slots_by_node: dict[str, dict[int, Slot]] = field(default_factory=dict)
+    connections: int = 0
+    """How often any node has connected or disconnected."""
     woken: dict[JobId, None] = field(default_factory=dict)
     """Jobs to look at in the next step. Events only add to this, so nothing is scheduled by re-entry."""
 

@@ -47,9 +47,10 @@ class Dependencies:
         """Ending a dependent task brings its own dependents here, so they wait their turn."""
         self._doomed.append(subtask)
         if len(self._doomed) == 1:
-            for each in self._doomed if not self._graph.stopping else ():
-                self._skip_dependents(each, now)
+            skipped = [self._skip_dependents(each, now) for each in self._doomed if not self._graph.stopping]
             self._doomed.clear()
+            if any(skipped):
+                self._context.journal.write(JobChanged(self._graph.summary()))
 
     def _on_transition(self, stage: Stage, subtasks: Collection[int], state: TaskState, at: float) -> None:
         if state is not TaskState.FINISHED:
@@ -75,7 +76,9 @@ class Dependencies:
                 stage.release(batch.subtasks, now)
             self._rouse(stage)
 
-    def _skip_dependents(self, subtask: int, now: Now) -> None:
+    def _skip_dependents(self, subtask: int, now: Now) -> bool:
+        """Says whether that took a whole step."""
+        changed = False
         plan = self._graph.vertex_of(subtask).plan
         task = f"{plan.label.name}:{plan.index_of(subtask)}" if len(plan.subtasks) > 1 else plan.label.name
         message = f"it depends on {task}, which did not finish"
@@ -83,12 +86,13 @@ class Dependencies:
             number = self._topology.edges[group.edge].consumer
             stage = self._stages[number]
             if group.edge not in self._paired:
-                self._skip_whole(number, message, now)
+                changed |= self._skip_whole(number, message, now)
             elif execution := stage.vertex.claim(group.consumers.start):
                 detail = Detail(Reason.DEPENDENCY_FAILED, message, unstarted=True)
                 stage.failover.end(execution, End(detail, "", None, now.wall), now)
+        return changed
 
-    def _skip_whole(self, first: int, message: str, now: Now) -> None:
+    def _skip_whole(self, first: int, message: str, now: Now) -> bool:
         pending, changed = [first], False
         while pending:
             vertex = self._graph.vertices[number := pending.pop()]
@@ -96,5 +100,4 @@ class Dependencies:
                 vertex.skipped, changed = vertex.skipped or message, True
                 vertex.transition_untouched(TaskState.CANCELED, now.wall)
                 pending += (self._topology.edges[edge].consumer for edge in self._topology.outputs[number])
-        if changed:
-            self._context.journal.write(JobChanged(self._graph.summary()))
+        return changed

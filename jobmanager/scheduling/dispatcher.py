@@ -328,6 +328,7 @@ class Dispatcher:
         gateway = self.gateways.get(instance.name)
         if gateway and gateway.instance is instance:
             gateway.reset()
+            gateway.unbroken_since = self.context.connections = self.context.connections + 1
             self.rm.set_schedulable(self.nodes[instance.name], instance.state is InstanceState.ALIVE)
         if instance.state is InstanceState.DEAD:
             self._dead.append(instance)

@@ -95,6 +95,8 @@ class Gateway:
         """Outcomes that the node may forget. They ride on the next message, or the next tick."""
         self.connections = 0
         """Rises whenever instructions may have been dropped."""
+        self.unbroken_since = 0
+        """The cluster's count of connections when this one last changed."""
         self._to_flush = to_flush
         self._serial = 0
         self._peers: set[InstanceId] = set()

@@ -1,5 +1,6 @@
 """All that one job holds and asks for, across its pools of slots."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
@@ -24,6 +25,8 @@ class Holdings:
     recovering: int = 0
     """How many of them have yet to be reported by their node. Until then the job deploys nothing."""
     pools: dict[Ask, "SlotPool"] = field(default_factory=dict)
+    on_slot: Callable[[int], None] = lambda pool: None
+    """Hears the number of a pool that has gained a slot."""
 
     @property
     def application(self) -> Application | None:

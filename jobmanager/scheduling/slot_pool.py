@@ -203,6 +203,7 @@ class SlotPool:
     def _add(self, slot: Slot) -> Slot:
         self.slots[slot.id] = self._holdings.slots[slot.id] = slot
         self._context.slots_by_node[slot.node][slot.id] = slot
+        self._holdings.on_slot(self.number)
         return slot
 
     def _leave(self, slot: Slot, state: SlotState) -> None:

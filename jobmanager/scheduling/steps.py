@@ -32,7 +32,8 @@ class Steps:
         self._holdings = holdings
         self._stop = stop
         self._active = dict.fromkeys(self.stages)
-        """Leaves out the stages that are done, or have nothing ready."""
+        """Leaves out the stages that are done, or only wait for their inputs or a first slot."""
+        holdings.on_slot = lambda pool: self._rouse(self.stages[pool])
         self._stopping = False
         self._stored = StoredJob(graph.summary(), b"")
         self._dependencies = None
@@ -51,7 +52,7 @@ class Steps:
 
     @property
     def waiting(self) -> bool:
-        return any(stage.waiting for stage in self._active)
+        return any(stage.waiting for stage in self.stages)
 
     def restore(self, stored: StoredJob, now: Now) -> None:
         self._stored = stored
@@ -97,6 +98,7 @@ class Steps:
 
     def limit_slots(self, vertex: int, count: int) -> None:
         self.stages[vertex].pool.limit = count
+        self._rouse(self.stages[vertex])
 
     def declare_needs(self, now: Now) -> None:
         if (max_fails := self._graph.plan.max_fails) is not None:
@@ -114,7 +116,13 @@ class Steps:
     def advance(self, now: Now) -> None:
         for stage in list(self._active):
             stage.advance(now)
-            if not (stage.pool.slots or stage.calls or self._graph.stopping or _has_tasks_at_hand(stage)):
+            if not (
+                stage.pool.slots
+                or stage.calls
+                or self._graph.stopping
+                or self._holdings.recovering
+                or _has_tasks_at_hand(stage)
+            ):
                 del self._active[stage]
 
     def why_held_up(self) -> Explanation | None:
@@ -173,7 +181,7 @@ class Steps:
 
 
 def _has_tasks_at_hand(stage: Stage) -> bool:
-    return bool(stage.vertex.live or stage.vertex.waiting or (stage.gang and stage.gang.breaking))
+    return bool(stage.vertex.live or (stage.gang and stage.gang.breaking))
 
 
 def _attempts_among(attempts: Sequence[EndedAttempt], subtasks: range) -> Sequence[EndedAttempt]:

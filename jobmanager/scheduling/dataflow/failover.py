@@ -64,25 +64,35 @@ class RegionFailover:
         self._running: set[int] = set()
         """Those of `pending` whose end is not in the journal yet."""
         self._due = 0.0
+        self._charged = False
+        """The pending restart has been counted against the restart strategy."""
         self._suspicions: list[_Suspicion] = []
 
     def restore(self, attempts: Sequence[EndedAttempt]) -> None:
         for attempt in sorted(attempts, key=lambda each: each.ended):
-            if attempt.state == TaskState.FAILED and attempt.reason not in _NOT_ITS_FAULT:
+            if (
+                attempt.state == TaskState.FAILED
+                and attempt.reason not in _NOT_ITS_FAULT
+                and not attempt.next_memory
+            ):
                 self._restarts.after_failure(attempt.ended)
+            self._launcher.least_memory = max(self._launcher.least_memory, attempt.next_memory)
 
     def bundle_ended(self, bundle: Bundle, end: End, failure: Failure, now: Now) -> None:
         """Takes attempts that are on no slot, and do not count as finished."""
         if bundle[0].state is TaskState.CANCELING:
             why = f"stopped to run again, since {self.last_break}" if self._graph.running else "cancelled"
             self.end_all(bundle, replace(end, detail=Detail(Reason.CANCELED, why)), not self._graph.running)
+            self._heed_late_failure(bundle[failure.position], end, failure, now)
             return
         culprit, detail = bundle[failure.position], end.detail
         name = self._name(culprit.subtask)
         self.last_break = f"{name} ended its attempt {attempt_number(culprit.attempt)}: {detail.message}"
         note_preemption(self._graph, detail, self._holdings.context)
         may_go_on = self._graph.running or self._graph.vertex_of(culprit.subtask) is self._layout.clean_up
-        delay = self._charge(culprit, end, failure, now) if may_go_on else None
+        delay: float | None = 0 if may_go_on else None
+        if may_go_on and not self._give_more_memory(culprit, detail):
+            delay = self._charge(culprit, end, failure, now)
         fellow = replace(end, detail=Detail(Reason.CANCELED, f"stopped with {name}"))
         for execution in bundle:
             self.end_all([execution], end if execution is culprit else fellow, delay is None)
@@ -134,7 +144,7 @@ class RegionFailover:
         self._suspicions = [each for each in self._suspicions if not self._is_settled(each, now)]
         if not self.pending or self._running or self._suspicions or now.steady < self._due:
             return
-        members, self.pending = sorted(self.pending), set()
+        members, self.pending, self._charged = sorted(self.pending), set(), False
         if not self._graph.running:
             members = [each for each in members if each in self._layout.clean_up.subtasks]
         for subtask in members:
@@ -155,6 +165,21 @@ class RegionFailover:
         """Adds a line to the job's error."""
         self._graph.error = f"{self._graph.error}\n{text}" if self._graph.error else text
         self._journal.write(JobChanged(self._graph.summary()))
+
+    def _heed_late_failure(self, culprit: Execution, end: End, failure: Failure, now: Now) -> None:
+        """A restart that cost nothing may prove to have had a failure behind it."""
+        if not self._graph.running or self._charged or end.detail.reason in ("", *_NOT_ITS_FAULT):
+            return
+        self._suspicions = []
+        delay = 0 if self._give_more_memory(culprit, end.detail) else self._charge(culprit, end, failure, now)
+        self.ledger.record(culprit, end, False, state=TaskState.FAILED)
+        if delay is None:
+            self._give_up(culprit, end, now)
+        self._due = max(self._due, now.steady + (delay or 0))
+
+    def _count_failure(self, end: End) -> float | None:
+        self._charged = True
+        return self._restarts.after_failure(end.ended)
 
     def _take_in(self, subtask: int, now: Now) -> None:
         execution = self._graph.vertex_of(subtask).live.get(subtask) or self.ended.get(subtask)
@@ -190,14 +215,34 @@ class RegionFailover:
             return 0 if culprit.losses < limits.NODE_LOSSES else None
         if reason not in _NOT_ITS_FAULT:
             culprit.failures += 1
-            return self._restarts.after_failure(end.ended) if self._graph.running else None
+            return self._count_failure(end) if self._graph.running else None
         if producer := self._missing_producer(culprit, failure, now):
             producer.losses += 1
             if producer.losses >= limits.NODE_LOSSES:
                 return None
-        elif (gateway := self._holdings.context.gateways.get(failure.unreachable)) and gateway.connected:
-            self._suspicions.append(_Suspicion(gateway, gateway.connections, now.steady, culprit, end))
+        else:
+            self._suspect(culprit, end, failure, now)
         return 0 if attempt_number(culprit.attempt) - culprit.failures < limits.PREEMPTIONS else None
+
+    def _suspect(self, culprit: Execution, end: End, failure: Failure, now: Now) -> None:
+        """A node that has been away since the task was sent is excused."""
+        gateway = self._holdings.context.gateways.get(failure.unreachable)
+        if (
+            gateway
+            and gateway.connected
+            and gateway.unbroken_since <= self._launcher.deployed_at.get(culprit.subtask, 0)
+        ):
+            self._suspicions.append(_Suspicion(gateway, gateway.connections, now.steady, culprit, end))
+
+    def _give_more_memory(self, culprit: Execution, detail: Detail) -> bool:
+        """Any task may run in any slot, so all of the job's grow."""
+        most = self._layout.prepare.plan.label.memory_max
+        if detail.reason == Reason.OUT_OF_MEMORY and 0 < detail.memory_limit < most:
+            culprit.memory = self._launcher.common.source.more_memory(detail.memory_limit, most)
+            self._launcher.least_memory = max(self._launcher.least_memory, culprit.memory)
+            return culprit.memory > 0
+        culprit.memory = 0
+        return False
 
     def _missing_producer(self, reader: Execution, failure: Failure, now: Now) -> Execution | None:
         topology = self._layout.topology
@@ -216,7 +261,7 @@ class RegionFailover:
             return True
         if gateway.instance.last_heard <= suspicion.since:
             return False
-        if (delay := self._restarts.after_failure(suspicion.end.ended)) is None:
+        if (delay := self._count_failure(suspicion.end)) is None:
             self._give_up(suspicion.execution, suspicion.end, now)
         self._due = max(self._due, now.steady + (delay or 0))
         return True
@@ -227,6 +272,11 @@ class RegionFailover:
             detail = replace(
                 detail,
                 message=f"it lost its node {culprit.losses} times, which is the limit; {detail.message}",
+            )
+        elif attempt_number(culprit.attempt) - culprit.failures >= limits.PREEMPTIONS:
+            detail = replace(
+                detail,
+                message=f"it was stopped {limits.PREEMPTIONS:,} times, which is the limit; {detail.message}",
             )
         said = (
             detail.message

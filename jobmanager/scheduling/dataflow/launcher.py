@@ -23,7 +23,9 @@ from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.holdings import Holdings
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_pool import SlotPool
+from slotyard import limits
 from slotyard.attempt_id import attempt_number
+from slotyard.resources import MEMORY
 from slotyard.runner.deployment import encode
 from slotyard.states import TaskState
 
@@ -54,6 +56,10 @@ class Launcher:
         self.has_deployed = False
         self.awaited_node = ""
         """It has the next region's input, and is not connected."""
+        self.deployed_at: dict[int, int] = {}
+        """By subtask, the cluster's count of connections when this JobManager last sent it."""
+        self.least_memory = 0
+        """What each slot must have, since a task ran out of less."""
         self._graph = graph
         self._layout = layout
         self._results = results
@@ -117,16 +123,32 @@ class Launcher:
             self._assign(slot, bundle, now)
 
     def declare(self) -> None:
-        may_deploy = not self._holdings.recovering
-        spare = sum(1 for region in self._wide.values() if not region.waiting for _ in region.pool.idle())
-        self.common.declare(max(0, len(self._line) - spare) + self.common.in_use if may_deploy else 0)
-        for region in self._wide.values():
-            region.pool.declare(region.size if region.waiting and may_deploy else 0)
+        for pool in self.pools if self.least_memory else ():
+            pool.source.attainable(self.least_memory)
+        regions, limit = self._wide.values(), self.common.limit or limits.AMOUNT
+        room = (
+            0 if self._holdings.recovering else limit - sum(each.size for each in regions if each.pool.slots)
+        )
+        for region in regions:
+            is_next = bool(region.waiting) and not region.pool.slots and room >= region.size
+            room -= region.size * is_next
+            region.pool.declare(region.size if is_next else 0)
+        spare = sum(1 for region in regions if not region.waiting for _ in region.pool.idle())
+        self.common.declare(max(0, min(max(0, len(self._line) - spare) + self.common.in_use, room)))
+
+    def release_outgrown(self, now: Now) -> None:
+        for pool in self.pools if self.least_memory else ():
+            least = pool.source.attainable(self.least_memory)
+            for slot in [
+                each for each in pool.idle() if each.allocation and each.allocation.in_force[MEMORY] < least
+            ]:
+                pool.release(slot, now)
 
     def launch(self, now: Now) -> list[int]:
         """Deploys all that it can. Returns subtasks whose region cannot start as things stand."""
         for pool in self.pools:
             pool.offer_back(True, now)
+        self.release_outgrown(now)
         stuck = []
         for region in self._wide.values():
             if 0 < len(region.waiting) < region.size:
@@ -156,7 +178,7 @@ class Launcher:
             subtask, bundle = next(iter(self._line.items()))
             inputs = self._blocking_inputs(bundle)
             if inputs is None:
-                return [subtask]
+                return self._without_input()
             away = (each for located in inputs.values() for each in located.gateways if not each.connected)
             if gateway := next(away, None):
                 self.awaited_node = gateway.instance.name
@@ -166,6 +188,13 @@ class Launcher:
             del self._line[subtask]
             self._deploy([(slot, bundle)], inputs, now)
         return []
+
+    def _without_input(self) -> list[int]:
+        """For each group with a lost partition, one of the subtasks that wait to read it."""
+        readers = {
+            group: subtask for subtask, bundle in self._line.items() for group in self._groups_read(bundle)
+        }
+        return [subtask for group, subtask in readers.items() if self._results.find(group) is None]
 
     def _blocking_inputs(self, bundle: Bundle) -> dict[Group, Located] | None:
         """None if one is lost."""
@@ -201,6 +230,7 @@ class Launcher:
                 for peer in inputs[group].gateways:
                     slot.gateway.introduce(peer.instance, now.steady)
             self._assign(slot, bundle, now)
+            self.deployed_at.update((each.subtask, self._holdings.context.connections) for each in bundle)
             lead = bundle[0]
             lead.arguments = encode(self._descriptors.work_for(bundle, inputs))
             lead.callee = self._layout.plan.callee

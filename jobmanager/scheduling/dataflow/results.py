@@ -70,6 +70,7 @@ class Results:
         self._topology = topology
         self._gateways = context.gateways
         self._readers_done: Counter[Group] = Counter()
+        self._first_missing: dict[tuple[int, str], int] = {}
         self._located: dict[Group, Located] = {}
 
     def add(self, subtask: int, node: str, produced: Produced, now: Now) -> None:
@@ -94,7 +95,16 @@ class Results:
             self._readers_done.subtract(self._topology.read_by(subtask))
 
     def note_missing(self, edge: int, producer: int, now: Now) -> None:
-        self._release([(edge, producer)], now)
+        """A node that lacks two of an edge's partitions is not asked for the rest one by one."""
+        node, gone = self.node_of(producer), [producer]
+        if node and self._first_missing.setdefault((edge, node), producer) != producer:
+            del self._first_missing[edge, node]
+            gone = [
+                each
+                for each in self._topology.subtasks(self._topology.edges[edge].producer)
+                if self.node_of(each) == node
+            ]
+        self._release([(edge, each) for each in gone], now)
         self._located.clear()
 
     def is_complete(self, vertex: int) -> bool:

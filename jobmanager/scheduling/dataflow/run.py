@@ -105,7 +105,7 @@ class DataflowRun:
             vertex = self._graph.vertex_of(subtask)
             if vertex is self._layout.clean_up:
                 self._stop_clean_up("it was cancelled", now)
-            elif subtask in vertex.live or subtask in vertex.untouched:
+            elif not self._graph.stopping and (subtask in vertex.live or subtask in vertex.untouched):
                 self._stop(
                     JobState.CANCELLING,
                     f"its task {vertex.plan.label.name}:{vertex.plan.index_of(subtask)} was cancelled",

@@ -18,9 +18,9 @@ PATTERNS = {">": pb.Edge.PATTERN_POINTWISE, "*": pb.Edge.PATTERN_ALL_TO_ALL, "!"
 _tokens = count()
 
 
-def dataflow(widths, edges="", pipelined=False, retries=0, restart=None, bounds=None, **options):
+def dataflow(widths, edges="", pipelined=False, retries=0, restart=None, bounds=None, slot=(), **options):
     """Edges are as in "0*1 1>2": > is forward, * all-to-all and ! broadcast."""
-    slot = pb.Vertex(calls=pb.PythonCalls(dataflow=True), ending=pb.Ending(retries=retries))
+    slot = pb.Vertex(calls=pb.PythonCalls(dataflow=True), ending=pb.Ending(retries=retries), **dict(slot))
     spec = pb.JobSpec(
         vertices=[
             pb.Vertex(name=f"v{number}", operators=pb.Operators(parallelism=width))

@@ -6,8 +6,11 @@ from collections import defaultdict
 
 import pytest
 
+from jobmanager.core.resizing import Change
 from jobmanager.execution.attempt import Detail
+from jobmanager.scheduling.admission import why_too_large
 from jobmanager.scheduling.dataflow.run import CLEAN_UP_WAIT
+from slotyard.runner.deployment import Failure, encode
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration
 from tests.unit.jobmanager.dataflows import SPLITS, FlowWorld, dataflow
@@ -214,6 +217,67 @@ def test_a_clean_up_that_gets_no_slot_is_given_up_and_says_so(make_world):
     world.settle()
     world.work(seconds=CLEAN_UP_WAIT + 1)
     assert world.summary(job).state == "CANCELED" and "got no slot" in world.summary(job).error
+
+
+def test_a_node_that_restarted_under_a_reader_costs_no_restart(make_world):
+    world = make_world(a=1, b=1)
+    job = world.submit(dataflow([2, 1], "0*1"))
+    until_running(world, 1, 1)
+    reader, slot = world.places(1)[0]
+    (other,) = set(world.nodes.values()) - {reader}
+    other.restart()
+    other.connect()
+    reader.end(slot, Detail("input-lost", "it broke off"), value=encode(Failure(unreachable=other.name)))
+    world.run_until(lambda: job not in world.dispatcher.jobs)
+    check_output(world, job)
+
+
+def test_a_node_that_lost_all_its_files_is_not_asked_for_each(make_world):
+    world = make_world(a=1)
+    job = world.submit(dataflow([20, 1], "0*1"))
+    until_running(world, 1, 1)
+    world.nodes["a"].partitions.clear()
+    finish(world, job)
+    check_output(world, job)
+    assert world.runs(job, 1) == [3]
+
+
+def test_a_throttle_bounds_all_regions_together(make_world):
+    world, most = make_world(a=6), 0
+    job = world.submit(dataflow([2] * 6, "0*1 2*3 4*5", pipelined=True, slot={"throttle": 2}))
+    while job in world.dispatcher.jobs:
+        world.work(seconds=0.3)
+        most = max(most, len(world.nodes["a"].slots))
+    assert (most, world.summary(job).state) == (2, "FINISHED")
+
+
+def test_a_task_that_outgrows_its_memory_runs_again_in_a_larger_slot(make_world):
+    world = make_world(a=1)
+    job = world.submit(dataflow([1], slot={"resources": pb.Resources(memory=10), "memory_max": 80}))
+    until_running(world, 0, 1)
+    world.work(detail=Detail("out-of-memory", "it ran out", memory_limit=10))
+    until_running(world, 0, 1)
+    assert [slot.granted["memory"] for slot in world.nodes["a"].slots.values()] == [20]
+    assert finish(world, job).state == "FINISHED"
+
+
+def test_a_failure_counts_even_if_its_reader_reports_first(make_world):
+    world = make_world(a=1, b=1)
+    job = world.submit(dataflow([2, 2], "0*1", pipelined=True))
+    until_running(world, 1, 2)
+    (reader, reading), (producer, producing) = world.places(1).values()
+    producer.end(producing, RAISED)
+    reader.end(reading, Detail("input-lost", "it broke off"))
+    reader.send()
+    producer.send()
+    assert finish(world, job).error == "it raised"
+
+
+def test_a_resize_that_its_region_could_never_have_is_refused_from_the_start(make_world):
+    world = make_world(a=4)
+    graph = world.dispatcher.jobs[world.submit(dataflow([3, 1], "0*1", pipelined=True))].graph
+    assert "3 slots at once" in why_too_large(world.dispatcher.rm, graph, Change(2000, None, None))
+    assert why_too_large(world.dispatcher.rm, graph, Change(1250, None, None)) is None
 
 
 def disturb(world, chance, harm):

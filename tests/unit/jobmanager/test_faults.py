@@ -129,4 +129,6 @@ def test_without_losing_a_node_every_task_runs_exactly_once(make_world, seed):
 def test_with_lost_nodes_failures_and_cancels_every_task_has_one_outcome(make_world, seed):
     world = make_world(a=2, b=3)
     _, clients = run(world, seed, lose_nodes=True)
-    assert all(len(client.answers) == client.calls for client in clients)
+    for client in clients:
+        # Enough time may pass between a crash and its next attach for a client to be given up.
+        assert len(client.answers) == client.calls or "has been gone" in world.summary(client.job).error
