@@ -54,10 +54,14 @@ def measure(contender: str) -> Figures:
 BENCHMARK: Final = Benchmark(
     name="words",
     summary=f"word count over {SIZE // MB} MB with {corpus.VOCABULARY:,} distinct words",
-    contenders=("slotyard", "counter", "dask", "bytewax", "pyflink"),
+    contenders=("slotyard", "counter", "dask", "dask_plain", "bytewax", "pyflink"),
     measurements=(measure,),
     metrics=(
-        Metric("throughput", "MB/s", (AtLeast(2, ("dask",)), AtLeast(50, ("pyflink",)))),
+        Metric(
+            "throughput",
+            "MB/s",
+            (AtLeast(2, ("dask",)), AtLeast(2, ("dask_plain",)), AtLeast(50, ("pyflink",))),
+        ),
         Metric(GROWTH, "x", (AtMost(11),)),
     ),
 )
