@@ -15,6 +15,7 @@ PACKAGES: Final[Mapping[str, str]] = {
     "pool": "concurrent",
     "ray": "ray",
     "dask": "distributed",
+    "dask_plain": "dask",
     "counter": "collections",
     "bytewax": "bytewax",
     "pyflink": "apache-flink",
