@@ -105,7 +105,7 @@ class CsvSource(LineSource):
                     batch, full = [], False
         except (csv.Error, _BadRow) as error:
             problem = explain(error) if isinstance(error, csv.Error) else str(error)
-            raise text.failure(piece.start, skipped + done + 1, problem) from None
+            raise text.failure(piece.start, skipped + done + 1, problem) from error.__cause__
         yield batch
 
     def _mend(self, row: list[str], layout: Layout) -> bool:
@@ -133,10 +133,11 @@ class CsvSource(LineSource):
             try:
                 record[name] = convert(str(record[name]))
             except Exception as error:
+                has_frames = error.__traceback__ and error.__traceback__.tb_next  # `int` has none to show.
                 raise _BadRow(
                     f"cannot convert {record[name]!r:.100} in column {name!r}: {type(error).__name__}: "
                     f"{error!s:.200}\nmend the value, or give that column a converter that accepts it"
-                ) from None
+                ) from (error if has_frames else None)
         return record
 
 

@@ -56,7 +56,7 @@ class Table:
             raise _no_row(record)
 
     def _row(self, record: object) -> Sequence[object]:
-        if isinstance(record, tuple | list) and (self._given or not hasattr(record, "_fields")):
+        if isinstance(record, tuple | list) and not self._goes_by_name(record):
             if len(record) != self._width:
                 raise Unwritable(
                     f"{record!r:.100} has {len(record)} fields, and the table has {self._width}\n"
@@ -72,6 +72,10 @@ class Table:
                 "give every record the same ones, or list all that may occur with columns="
             )
         return list(map(fields.get, self._keys))
+
+    def _goes_by_name(self, record: object) -> bool:
+        """Given columns rename a named tuple's fields, unless they include them all."""
+        return hasattr(record, "_fields") and (not self._given or self._known.issuperset(record._fields))
 
 
 def _fields(record: object) -> Mapping[object, object] | None:

@@ -17,7 +17,7 @@ Binary = Callable[[object, object], object]
 
 ENTRY_BYTES: Final = 96
 """What a dict takes for a key at its worst, which is while it moves to a larger table."""
-_SEQUENCES: Final = frozenset({str, bytes, tuple, list})
+_NOT_ADDITION: Final = (None, tuple.__add__, list.__add__)
 
 
 class Aggregation:
@@ -40,17 +40,26 @@ class Sum(Aggregation):
     def combine(self, entries: Entries, pairs: Pairs) -> None:
         value = self._value
         terms = [value(record) for record in pairs.values] if value else pairs.values
-        if kinds := _SEQUENCES.intersection(map(type, terms)):
-            raise OperatorFailed(
-                f"sum adds numbers, and got a {min(kind.__name__ for kind in kinds)}; give it a function "
-                'that returns one, as in sum(lambda row: float(row["price"]))'
-            )
-        self.merge(entries, Pairs(pairs.keys, terms))
+        self.merge(entries, Pairs(pairs.keys, _addable(terms)))
 
     def merge(self, entries: Entries, pairs: Pairs) -> None:
         totals = cast("dict[object, int]", entries)
         for key, term in zip(pairs.keys, cast("list[int]", pairs.values), strict=True):
             totals[key] = totals[key] + term if key in totals else term
+
+
+def _addable(terms: list[object]) -> list[object]:
+    """Truths become 0 and 1, since a lone one would stay a truth, and NumPy adds them with `or`."""
+    kinds = set(map(type, terms))
+    for kind in kinds:
+        if issubclass(kind, str | bytes | bytearray) or getattr(kind, "__add__", None) in _NOT_ADDITION:
+            raise OperatorFailed(
+                f"sum adds numbers, and got a {kind.__name__}; give it a function that returns one, as in "
+                'sum(lambda row: float(row["price"]))'
+            )
+    if truths := {kind for kind in kinds if kind.__name__ in ("bool", "bool_")}:
+        return [int(bool(term)) if type(term) in truths else term for term in terms]
+    return terms
 
 
 class Count(Sum):

@@ -69,7 +69,7 @@ def _weigh(level: list[object], widest: int) -> int:
 
 def _with_buffer(value: object) -> int:
     """An array that has been unpickled does not own its data, and so does not count it."""
-    buffer = getattr(value, "nbytes", 0)
+    buffer = getattr(value, "nbytes", 0) if hasattr(type(value), "nbytes") else 0
     return max(getsizeof(value), buffer if isinstance(buffer, int) else 0)
 
 

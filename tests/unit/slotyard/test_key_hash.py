@@ -7,6 +7,7 @@ from fractions import Fraction
 from pathlib import Path, PurePosixPath, PureWindowsPath
 from uuid import UUID
 
+import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -125,7 +126,6 @@ def test_a_key_that_might_not_meet_its_equals_is_refused(key, message):
 
 
 def test_numpy_scalars_meet_python_values():
-    numpy = pytest.importorskip("numpy")
     for key in (numpy.int8(3), numpy.uint64(2**63), numpy.float32(0.1), numpy.float64(2), numpy.bool_(True)):
         assert stable_hash(key) == stable_hash(key.item())
     assert stable_hash(numpy.str_("a")) == stable_hash("a")

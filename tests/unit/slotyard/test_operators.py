@@ -4,9 +4,10 @@ import itertools
 import operator
 import threading
 import traceback
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, namedtuple
 from dataclasses import dataclass
 
+import numpy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -168,6 +169,29 @@ def test_one_accumulator_far_larger_than_the_rest_is_measured():
     assert 10_000_000 < measure(accumulators) < 12_000_000
 
 
+@pytest.mark.parametrize("kind", [bool, numpy.bool_])
+def test_a_sum_of_truths_counts_them(kind):
+    records = Flow(parallelism=1).from_iterable([("a", 1), ("a", 1), ("a", 0), ("b", 1), ("c", 0)])
+    totals = records.key_by(first).sum(lambda record: kind(record[1]))
+    assert repr(sorted(collect_here(totals))) == "[('a', 2), ('b', 1), ('c', 0)]"
+
+
+def test_a_sum_takes_a_tuple_with_an_addition_of_its_own():
+    class Vector(namedtuple("Vector", "x y")):
+        def __add__(self, other):
+            return Vector(self.x + other.x, self.y + other.y)
+
+    vectors = Flow(parallelism=1).from_iterable([Vector(1, 2), Vector(3, 4)])
+    assert collect_here(vectors.key_by(len).sum()) == [(2, (4, 6))]
+
+
+def test_weighing_asks_only_arrays_for_their_size():
+    class Row(dict):
+        __getattr__ = dict.__getitem__
+
+    assert 8000 < measure([(Row(a=1), numpy.zeros(2000)[:1000])]) < 9000
+
+
 def stop(*_):
     raise StopIteration
 
@@ -194,12 +218,24 @@ def test_an_error_names_the_operator_and_the_file_and_shows_only_the_users_frame
     assert "slotyard/runner" not in shown
 
 
+def test_an_error_in_a_converter_has_its_traceback(tmp_path):
+    (tmp_path / "in.csv").write_text("a\n1\n")
+    with pytest.raises(OperatorFailed, match=r"in\.csv:2: cannot convert") as failure:
+        collect_here(Flow().read_csv(tmp_path / "in.csv", converters={"a": stop}))
+    shown = "".join(traceback.format_exception(failure.value.__cause__))
+    assert "raise StopIteration" in shown
+    assert "slotyard/runner" not in shown
+
+
 @pytest.mark.parametrize(
     ("build", "message"),
     [
         (lambda words: words.key_by(list).count(), "key_by .* unhashable type: 'list'"),
         (lambda words: words.key_by(lambda w: float(w)).fold(0, max), "key_by .* not equal to itself"),
         (lambda words: words.key_by(len).sum(), "sum adds numbers, and got a str"),
+        (lambda words: words.map(numpy.str_).key_by(len).sum(), "sum adds numbers, and got a str_"),
+        (lambda words: words.map(namedtuple("Row", "a")).key_by(len).sum(), "and got a Row"),
+        (lambda words: words.key_by(len).sum(lambda _: None), "and got a NoneType"),
         (lambda words: words.map(len).flat_map(str.split), "flat_map .* 'split' .* 'int'"),
         (lambda words: words.flat_map(len), "flat_map .* 'int' object is not iterable"),
         (lambda words: words.map_batches(dict.fromkeys), "returned a dict; return a list"),
