@@ -1,5 +1,6 @@
 """A dataflow's runner: loads the program once, and does each piece of work that its slot is given."""
 
+import gc
 import os
 import queue
 import socket
@@ -83,6 +84,9 @@ class DataflowRunner:
             source.report(Outcome(ticket, started, monotonic(), value, detail, usage))
             if self._is_spent or (processes.may_have_children() and processes.living_children()):
                 os._exit(0)  # The keeper ends what is left, and the slot gets a fresh runner.
+            if isinstance(ended, _Failed):
+                del ended  # Its traceback holds the operators, with their tables and open files, in a cycle.
+                gc.collect()
             remove_tree(self._directory)
 
     def _work(

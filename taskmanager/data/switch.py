@@ -4,7 +4,7 @@ Credit passes from end to end, so the switch buffers nothing itself.
 """
 
 import asyncio
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import count
 from typing import Protocol
@@ -103,7 +103,7 @@ class _Relay:
 
 
 class _FileFeed:
-    def __init__(self, channel: Channel, chunks: Generator[bytes, None, None]) -> None:
+    def __init__(self, channel: Channel, chunks: Iterator[bytes]) -> None:
         self._channel = channel
         self._chunks = chunks
         self._granted = asyncio.Event()
@@ -114,6 +114,9 @@ class _FileFeed:
 
     def close(self) -> None:
         self._task.cancel()
+        # Letting go closes the file, once any thread that is reading it has returned. The feed itself is in a
+        # cycle, so it lasts until the next collection.
+        self._chunks = iter(())
 
     async def _send(self) -> None:
         channel = self._channel

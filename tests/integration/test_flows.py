@@ -8,6 +8,7 @@ import subprocess
 import sys
 import sysconfig
 import time
+import weakref
 from collections import Counter, defaultdict
 from functools import cache
 from pathlib import Path
@@ -110,6 +111,19 @@ def test_ten_times_the_budget_with_one_hot_key_stays_near_the_budget(shared, ope
     idle, peak = run(2), run(count)
     print(f"{operator}: {idle / 2**20:.0f} MiB idle, {peak / 2**20:.0f} MiB at the peak")
     assert peak - idle < budget + overhead
+
+
+def test_a_retry_does_not_hold_the_memory_of_the_attempt_that_failed(shared):
+    def fail_once(so_far, number):
+        if os.environ["SLOTYARD_ATTEMPT"] == "0":
+            if number:
+                raise ValueError
+            sys.accumulator = weakref.ref(so_far)
+            return so_far
+        return "held" if getattr(sys, "accumulator", lambda: None)() is not None else "freed"
+
+    keyed = Flow(parallelism=1, throttle=1, retries=1).from_iterable([0, 1]).key_by(lambda _: "key")
+    assert keyed.fold(set(), fail_once).collect(shared.client()) == [("key", "freed")]
 
 
 def hooks(log):

@@ -1,5 +1,6 @@
 """Partitions between runners, within one and across nodes: order, credit, and every way of breaking."""
 
+import gc
 import random
 import socket
 import threading
@@ -7,6 +8,7 @@ from concurrent.futures import Future
 from copy import deepcopy
 from itertools import count
 
+import psutil
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -19,6 +21,7 @@ from slotyard.runner.exchange.pipelined import BACKLOG_BYTES, PipelinedPartition
 from taskmanager.data import peers
 from taskmanager.data_port import Addresses, Binding, choose_binding
 from tests.exchange import ATTEMPT, Nodes, reads, writes
+from tests.support import until
 
 BLOCK = bytes(64 << 10)
 
@@ -82,6 +85,24 @@ def test_a_harmed_partition_is_named(nodes, reader, harm):
     with pytest.raises(InputLost, match=f"task 1 left on node a .*{harm}") as raised:
         consume(nodes.runner(reader).host(inputs=[reads("aaa", edge=4)]))
     assert (raised.value.missing, raised.value.unreachable) == ((4, 1), "")
+
+
+def test_a_partition_is_closed_when_its_reader_goes_away(nodes):
+    def is_open():
+        directory = str(nodes.planes["a"].store.directory(1))
+        return any(file.path.startswith(directory) for file in psutil.Process().open_files())
+
+    produce(nodes.runner("a").host(outputs=[writes()]), [(0, BLOCK)] * 128)
+    reader = nodes.runner("b")
+    exchange = reader.host(inputs=[reads("a")])
+    gc.disable()  # An idle daemon may not collect for days.
+    try:
+        next(exchange.read())
+        assert is_open()
+        reader.die()
+        until(lambda: not is_open())
+    finally:
+        gc.enable()
 
 
 def test_a_runner_reaches_only_its_own_job(nodes):
