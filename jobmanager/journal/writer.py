@@ -19,8 +19,9 @@ KEYS_KEPT: Final = 1_000_000
 """A key is remembered until this many later jobs have been submitted."""
 _SLICE: Final = 10_000
 _INHERIT: Final = """INSERT INTO attempts SELECT
-    ?, subtask, number, state, final, node, reason, message, exit_code, stderr, started, ended, peak_memory,
-    cpu_seconds, next_memory, value
+    ?, subtask, number, state, final, node, reason,
+    coalesce(nullif(message, ''), 'it finished in job ' || job),
+    exit_code, stderr, started, ended, peak_memory, cpu_seconds, next_memory, value
 FROM attempts WHERE job = ? AND subtask >= ? AND subtask < ? AND state = 'FINISHED'"""
 
 

@@ -81,11 +81,21 @@ async def read_logs(
     else:
         await runtime.durable()
         place = _Place(await runtime.journal.read(lambda journal: journal.last_log_serial(request.id)))
+    if plan.label.retry_of and request.HasField("task"):
+        await _refuse_inherited(runtime, request.id, find_subtask(request.id, plan, request.task))
     reader = _Reader(runtime, links, request, plan, place)
     async for response in reader.follow(wait) if request.follow else reader.once():
         yield response
     async for response in reader.settle_debts():
         yield response
+
+
+async def _refuse_inherited(runtime: Runtime, job: int, subtask: int) -> None:
+    ended = await runtime.journal.read(
+        lambda journal: journal.latest_attempts(job, range(subtask, subtask + 1))
+    )
+    if (attempt := ended.get(subtask)) and attempt.state == TaskState.FINISHED and attempt.message:
+        raise NotFound(f"the task did not run in job {job}: {attempt.message}, which has its output")
 
 
 class _Reader:

@@ -126,7 +126,16 @@ class Steps:
                 del self._active[stage]
 
     def why_held_up(self) -> Explanation | None:
-        return next(filter(None, (stage.why_throttled() for stage in self._active)), None)
+        if throttled := next(filter(None, (stage.why_throttled() for stage in self._active)), None):
+            return throttled
+        vertices = self._graph.vertices
+        for edge in self._graph.plan.edges:
+            before, after = vertices[edge.producer], vertices[edge.consumer]
+            if before.live and after.untouched and after.untouched_state is TaskState.CREATED:
+                return Explanation(
+                    "dependency", f"step {after.plan.label.name} waits for {before.plan.label.name}"
+                )
+        return None
 
     def last_break(self) -> str:
         return next((stage.gang.last_break for stage in self._active if stage.gang), "")

@@ -56,6 +56,7 @@ def test_a_paired_step_follows_index_by_index_and_a_failure_ends_only_what_depen
     job = world.submit(nightly())
     world.settle()
     assert world.running(job) == [0, 1, 13]
+    assert world.dispatcher.jobs[job].explain() == Explanation("dependency", "step clean waits for fetch")
     world.work()
     world.settle()
     end(world, 4)
@@ -96,6 +97,7 @@ def test_a_retry_inherits_what_had_finished_even_across_a_crash(make_world):
     recover_and_finish(world)
 
     assert world.summary(second).tasks == {"FINISHED": 14}
+    assert world.reader.latest_attempts(second, range(1))[0].message == "it finished in job 1"
     assert sorted(subtask for job, subtask in world.starts if job == second) == [7, 10, 11, 12]
 
 
