@@ -52,7 +52,8 @@ def read_job(path: Path, given: Settings) -> tuple[pb.JobSpec, dict[str, Command
         job |= {key: value for key, value in _only(OF_THE_JOB, own.values).items() if key not in OF_A_STEP}
     job |= _only(OF_THE_JOB, given)
     defaults = _over(_only(OF_EACH_TASK, top.values), _only(OF_EACH_TASK, given))
-    _make_commands(steps, {**defaults, "max_fails": job.get("max_fails")}, path, problems)
+    output_line = 0 if "output" in given else top.lines.get("output", 0)
+    _make_commands(steps, {**defaults, "max_fails": job.get("max_fails")}, output_line, path, problems)
     spec = _job_spec(job, path)
     spec.edges.extend(_edges(steps, problems))
     spec.vertices.extend(pb.Vertex(name=step.name) for step in steps)
@@ -132,8 +133,11 @@ def _over(defaults: Settings, nearer: Settings) -> dict[str, object]:
     return merged
 
 
-def _make_commands(steps: Sequence[_Written], defaults: Settings, path: Path, problems: Problems) -> None:
-    size = 0
+def _make_commands(
+    steps: Sequence[_Written], defaults: Settings, default_line: int, path: Path, problems: Problems
+) -> None:
+    """`default_line` is that of the default `output`, if the file gives it."""
+    size, writers = 0, dict[str, str]()
     for step in steps:
         if step.section is None:
             continue
@@ -147,6 +151,10 @@ def _make_commands(steps: Sequence[_Written], defaults: Settings, path: Path, pr
         if argv is None or not step.section.is_sound or len(problems) > before:
             continue
         settings = {key: value for key, value in _over(defaults, own).items() if key not in _PATTERNS}
+        if output := settings.get("output"):
+            settings["output"] = str(output).replace("{step}", step.name)
+            with problems.at(step.section.lines["output"] if "output" in own else default_line or step.line):
+                _claim_output(step.name, settings, writers)
         with problems.at(step.line, f"step {step.name}: "):
             # The readers have given each value the type of its keyword.
             step.command = cast(Callable[..., Command], Command)(argv, **settings)
@@ -154,6 +162,19 @@ def _make_commands(steps: Sequence[_Written], defaults: Settings, path: Path, pr
         if size > limits.JOB_BYTES:
             problems.add(step.line, f"the job passes the limit of {limits.JOB_BYTES:,} bytes on a job's size")
             return
+
+
+def _claim_output(step: str, settings: Settings, writers: dict[str, str]) -> None:
+    """A task empties its file as it starts, so two steps must not have the same one."""
+    output = os.path.expanduser(str(settings["output"]))
+    if output == os.devnull or (settings.get("scratch") and not os.path.isabs(output)):
+        return
+    file = os.path.abspath(os.path.join(os.path.expanduser(str(settings.get("cwd") or "")), output))
+    if (first := writers.setdefault(file, step)) != step:
+        raise InvalidRequest(
+            f"other steps share the output {quoted(output)} with step {first}, and could erase its files\n"
+            'put {step} in it, as in "logs/{step}-{index}.log"'
+        )
 
 
 def _lines_of(file: str, job_file: Path) -> list[str]:

@@ -292,3 +292,17 @@ def test_any_file_gives_a_valid_job_or_a_refusal():
         assert message.startswith("job.yaml:")
 
     check()
+
+
+def test_steps_do_not_share_an_output():
+    steps = "tasks:\n  a: {command: x}\n  b: {command: x}\n  c: {command: x}\n"
+    spec = read("output: logs/{step}-{index}\n" + steps)
+    assert [each.surroundings.output for each in spec.vertices] == [
+        f"logs/{name}-{{index}}" for name in "abc"
+    ]
+    (shared,) = mistakes("name: n\noutput: logs/{index}\n" + steps)
+    assert shared.startswith("2: ") and "put {step} in it" in shared
+    assert mistakes(steps, output="log")
+    assert mistakes("tasks:\n  a: {command: x, output: log}\n  b: {command: x, output: ./log}")[0][0] == "3"
+    read(steps, output="/dev/null")
+    read(steps, output="log", scratch=True)
