@@ -102,7 +102,7 @@ class Flow:
         paths: Paths,
         *,
         delimiter: str | None = None,
-        header: bool | None = None,
+        header: bool | Literal["infer"] | None = "infer",
         names: Sequence[str] | None = None,
         converters: Mapping[str, Callable[[str], object]] | None = None,
         skip_lines: int = 0,

@@ -45,4 +45,4 @@ def test_two_sinks_on_one_directory_are_refused(shared, tmp_path):
     lines.write_jsonl(tmp_path / "out")
     with shared.client() as client, pytest.raises(JobFailed, match="two sinks of this flow"):
         flow.run(client)
-    assert entries(tmp_path / "out") == []
+    assert not (tmp_path / "out").exists()

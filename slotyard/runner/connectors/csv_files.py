@@ -1,10 +1,12 @@
 """CSV files, read as dicts and written from dicts or tuples."""
 
 import csv
+import dataclasses
 import io
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from itertools import islice
-from typing import BinaryIO
+from itertools import chain, islice
+from typing import BinaryIO, Final, Literal
 
 from slotyard.errors import InvalidRequest
 from slotyard.runner.connectors.csv_layout import (
@@ -17,12 +19,16 @@ from slotyard.runner.connectors.csv_layout import (
     lines_of,
     record_ends,
 )
+from slotyard.runner.connectors.jsonl import encode_line
 from slotyard.runner.connectors.lines import LineSource, TextFile
 from slotyard.runner.connectors.listing import File, PathName, Paths
 from slotyard.runner.connectors.rows import Table, checked_names
 from slotyard.runner.connectors.splits import Piece
-from slotyard.runner.connectors.staging import Compression, Encoder, FileSink
+from slotyard.runner.connectors.staging import PART, Compression, Encoder, FileSink
 from slotyard.runner.program import OperatorFailed
+
+_SINK_PART: Final = re.compile(rf"(.*/)?{PART}\d+-([0-9a-f]+)\.csv(?:\.gz)?", re.DOTALL)
+"""Its groups, the directory and the tag, are the same for the parts of one sink."""
 
 
 class _BadRow(Exception):
@@ -37,7 +43,7 @@ class CsvSource(LineSource):
         paths: Paths,
         *,
         delimiter: str | None = None,
-        header: bool | None = None,
+        header: bool | Literal["infer"] | None = "infer",
         names: Sequence[str] | None = None,
         converters: Mapping[str, Callable[[str], object]] | None = None,
         skip_lines: int = 0,
@@ -49,9 +55,11 @@ class CsvSource(LineSource):
     ) -> None:
         super().__init__(paths, encoding=encoding, errors=errors)
         _check_characters(delimiter, quote)
-        if header is not None and not isinstance(header, bool):
+        # To pandas, None means that there is no header.
+        headed = names is None if header == "infer" else False if header is None else header
+        if not isinstance(headed, bool):
             raise InvalidRequest(f"header={header!r} must be True or False; {SKIP_TITLE}")
-        if header is False and names is None:
+        if not headed and names is None:
             raise InvalidRequest('a file with no header needs names for its columns, as in names=["a", "b"]')
         if not isinstance(skip_lines, int) or skip_lines < 0:
             raise InvalidRequest(f"skip_lines={skip_lines!r} must be a whole number, 0 or more")
@@ -60,11 +68,34 @@ class CsvSource(LineSource):
         converters = converters or {}
         if not isinstance(converters, Mapping) or not all(map(callable, converters.values())):
             raise InvalidRequest('converters must map columns to functions, as in {"count": int}')
-        headed = names is None if header is None else header
         self._options = Options(delimiter, quote, headed, checked_names("names", names), skip_lines)
         self._converters = dict(converters)
         self._fill = fill
         self._keep_empty_rows = keep_empty_rows
+
+    def _files(self) -> list[File]:
+        files = super()._files()
+        if self._options.names is None:
+            self._compare_headers(files)
+        return files
+
+    def _compare_headers(self, files: list[File]) -> None:
+        """A sink gives all its parts the same columns, so first rows that differ are records."""
+        firsts: dict[tuple[str, ...], tuple[str, tuple[str, ...]]] = {}
+        for file in files:
+            if not (part := _SINK_PART.fullmatch(file.name)):
+                continue
+            with self._open(file) as stream:
+                text = self._text(stream, file)
+                layout = find_layout(text, self._options)
+            if layout:
+                first, names = firsts.setdefault(part.groups(), (text.name, layout.names))
+                if set(names) != set(layout.names):
+                    raise OperatorFailed(
+                        f"{first} starts with {list(names)!r:.200}, and {text.name} with "
+                        f"{list(layout.names)!r:.200}, so these parts have no header\n"
+                        "read them with names=[...], header=False, or give write_csv columns="
+                    )
 
     def _boundaries(self, stream: BinaryIO, file: File, wanted: Sequence[int]) -> Iterator[int]:
         text = self._text(stream, file)
@@ -176,7 +207,7 @@ class _CsvEncoder(Encoder):
         self._delimiter = delimiter
 
     def write(self, records: list[object]) -> None:
-        rows = self._table.rows(records)
+        rows = _flattened(self._table.rows(records))
         self._write_header()
         text = self._format(rows, quote_all=False)
         # The writer quotes only the line breaks that it ends its own lines with.
@@ -204,6 +235,20 @@ class _CsvEncoder(Encoder):
             writer = csv.writer(text, delimiter=self._delimiter, lineterminator="\n")
         writer.writerows(rows)
         return text.getvalue()
+
+
+def _flattened(rows: list[Sequence[object]]) -> list[Sequence[object]]:
+    """Nested values become JSON, since nothing reads their `repr` back."""
+    nested = {
+        kind
+        for kind in set(map(type, chain.from_iterable(rows)))
+        if issubclass(kind, Mapping | list | tuple | set | frozenset) or dataclasses.is_dataclass(kind)
+    }
+    if not nested:
+        return rows
+    return [
+        [encode_line(each)[:-1].decode() if type(each) in nested else each for each in row] for row in rows
+    ]
 
 
 def _check_characters(delimiter: str | None, quote: str | None) -> None:

@@ -91,11 +91,11 @@ class _JsonlEncoder(Encoder):
         try:
             data = msgspec.json.Encoder(enc_hook=_plain).encode_lines(records)
         except (TypeError, ValueError, RecursionError):
-            data = b"".join(map(_encode_leniently, records))
+            data = b"".join(map(encode_line, records))
         self._stream.write(data)
 
 
-def _encode_leniently(record: object) -> bytes:
+def encode_line(record: object) -> bytes:
     """The standard library also takes None and booleans as keys, and lone surrogates."""
     import json
 

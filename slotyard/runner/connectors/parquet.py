@@ -1,5 +1,6 @@
 """Parquet files, read by row groups. Only here is pyarrow needed, and it is imported at the last moment."""
 
+import dataclasses
 from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -171,7 +172,22 @@ def _array(values: Sequence[object], kind: "pyarrow.DataType | None") -> "pyarro
     # Told to make integers, `array` drops a float's fraction in silence. A cast refuses to.
     if kind is not None and pyarrow.types.is_integer(kind) and float in map(type, values):
         return pyarrow.array(values).cast(kind)
-    return pyarrow.array(values, kind)
+    try:
+        return pyarrow.array(values, kind)
+    except (pyarrow.ArrowInvalid, pyarrow.ArrowTypeError):
+        return pyarrow.array(list(map(_without_dataclasses, values)), kind)
+
+
+def _without_dataclasses(value: object) -> object:
+    """Arrow makes structs of dicts, and knows no dataclass."""
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, dict):
+        return {key: _without_dataclasses(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        items = map(_without_dataclasses, value)
+        return list(items) if isinstance(value, list) else tuple(items)
+    return value
 
 
 @contextmanager

@@ -52,8 +52,11 @@ class FileSource(ABC):
     @abstractmethod
     def _records(self, stream: BinaryIO, piece: Piece) -> Iterator[list[object]]: ...
 
+    def _files(self) -> list[File]:
+        return self._inputs.files()
+
     def list_splits(self, width: int) -> list[Split]:
-        files = self._inputs.files()
+        files = self._files()
         total = sum(map(_weight, files))
         each = min(total // (width * WORTH_A_SPLIT), SPLITS_PER_SUBTASK, 2 * limits.PARALLELISM // width)
         count = min(width * max(each, 1), total)

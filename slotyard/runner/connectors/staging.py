@@ -27,6 +27,8 @@ COMMITTED: Final = ".committed-"
 ABORTED: Final = ".aborted-"
 REPLACED: Final = "replaced"
 """Holds the parts that an overwrite has put aside, until its commit is complete."""
+MADE: Final = "made-"
+"""Starts the name of a marker, which ends with how many levels of the directory the sink had to make."""
 
 
 class Staged(msgspec.Struct, array_like=True, gc=False):
@@ -76,8 +78,11 @@ class FileSink(ABC):
                 raise OperatorFailed(
                     f"{self.label} is a file\nname a directory, to be filled with part-* files"
                 )
+            missing = sum(not each.exists() for each in (self._directory, *self._directory.parents))
             # Of two sinks that claim and then look, at least one sees the other.
             (self._directory / (STAGING + tag) / REPLACED).mkdir(parents=True, exist_ok=True)
+            if missing:
+                (self._directory / (STAGING + tag) / f"{MADE}{missing}").touch()
             try:
                 for name in os.listdir(self._directory):
                     if name.startswith(STAGING) and name != STAGING + tag:
@@ -128,8 +133,14 @@ class FileSink(ABC):
     def abort(self, setting: Setting) -> None:
         with _reporting(self.label):
             if self._directory.is_dir():
-                self._end_claim(self._tag(setting))
-                self._withdraw(self._tag(setting))
+                tag = self._tag(setting)
+                self._end_claim(tag)
+                markers = (self._directory / (ABORTED + tag)).glob(f"{MADE}*")
+                made = max((int(marker.name.removeprefix(MADE)) for marker in markers), default=0)
+                self._withdraw(tag)
+                with suppress(OSError):  # One that holds anything stays.
+                    for directory in (self._directory, *self._directory.parents)[:made]:
+                        directory.rmdir()
 
     def _tag(self, setting: Setting) -> str:
         """Names the job, and then this sink."""

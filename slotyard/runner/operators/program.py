@@ -86,7 +86,8 @@ class _Dataflow:
     def clean_up(self, work: CleanUp, setting: Setting) -> Report:
         """A sink that cannot be cleaned up holds back neither the others nor the hook."""
         failures = []
-        for _, _, step in self._sinks():
+        # Backwards, since a sink may have made a directory that holds a later one's.
+        for _, _, step in reversed(list(self._sinks())):
             try:
                 with Blame(step.label):
                     cast("Sink", _load(step.code)).abort(setting)

@@ -1,4 +1,5 @@
 import sys
+from dataclasses import make_dataclass
 from datetime import date
 
 import pyarrow
@@ -61,3 +62,9 @@ def test_a_missing_pyarrow_names_the_extra(monkeypatch):
         ParquetSink("out")
     with pytest.raises(OperatorFailed, match=r"slotyard\[parquet\]"):
         read(source)
+
+
+def test_nested_dataclasses_become_structs():
+    point = make_dataclass("Point", "x")
+    write(ParquetSink("out"), [{"one": point(point(1)), "many": [point(2), None]}])
+    assert read(ParquetSource("out")) == [{"one": {"x": {"x": 1}}, "many": [{"x": 2}, None]}]

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from slotyard.errors import InvalidRequest
 from slotyard.runner.connectors.csv_files import CsvSink, CsvSource
 from slotyard.runner.connectors.jsonl import JsonlSink, JsonlSource
 from slotyard.runner.connectors.text import TextSink, TextSource
@@ -208,3 +209,40 @@ def test_records_that_do_not_fit_are_named(sink, parts, message):
     with pytest.raises(OperatorFailed, match=f"cannot write to out: .*{message}"):
         write(sink("out"), *parts)
     assert visible() == ""
+
+
+@pytest.mark.parametrize("compression", [None, "gzip"])
+def test_parts_with_no_header_do_not_lose_their_first_rows(compression):
+    write(CsvSink("out", compression=compression), [("a", 1)], [("b", 2)])
+    with pytest.raises(OperatorFailed, match=r"no header\n.*names=.*header=False"):
+        read(CsvSource("out"))
+    assert read(CsvSource("out", names=["w", "n"], header=None)) == [
+        {"w": "a", "n": "1"},
+        {"w": "b", "n": "2"},
+    ]
+    with pytest.raises(InvalidRequest, match="needs names"):
+        CsvSource("out", header=None)
+
+
+def test_headers_may_differ_in_order_and_between_sinks():
+    write(CsvSink("out/one"), [{"a": 1, "b": 2}], [{"b": 2, "a": 1}])
+    write(CsvSink("out/two"), [{"c": 3}])
+    assert read(CsvSource("out")) == [{"a": "1", "b": "2"}] * 2 + [{"c": "3"}]
+
+
+def test_csv_writes_nested_values_as_json():
+    write(CsvSink("out"), [{"a": make_dataclass("P", "x")(None), "b": ("é", {"k": True}), "c": "(1,)"}])
+    assert read(CsvSource("out")) == [{"a": '{"x":null}', "b": '["é",{"k":true}]', "c": "(1,)"}]
+
+
+def test_an_abort_removes_only_the_empty_directories_that_the_sink_made():
+    os.mkdir("mine")
+    for directory in ("mine", "mine/new/out", "used/out"):
+        sink = TextSink(directory)
+        sink.prepare(setting())
+        sink.prepare(setting())
+        stage(sink, 0, ["a"])
+        if directory == "used/out":
+            saved("used/notes", "mine")
+        sink.abort(setting())
+    assert (entries("mine"), entries("used")) == ([], ["notes"])
