@@ -207,7 +207,7 @@ def _task_rows(found: Iterator[TaskStatus], with_vertex: bool) -> Iterator[list[
         exit_code = "" if task.exit_code is None else str(task.exit_code)
         took, cause = (
             wording.span(task.started, task.ended),
-            (task.message or task.reason or "").partition("\n")[0],
+            wording.task_cause(task),
         )
         yield [
             task_name(task.vertex if with_vertex else None, task.index),

@@ -291,7 +291,7 @@ def retry(
 
 def _retried(before: JobStatus, again: JobStatus) -> str:
     if again.kind == "dataflow":
-        return f"runs the whole of job {before.id} again"
+        return f"runs the whole of job {before.id} again, with its functions as they were submitted"
     if again.kind == "steps":
         left = [step.name for step in before.vertices if step.tasks.keys() - {TaskState.FINISHED}]
         return (

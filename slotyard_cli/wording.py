@@ -18,6 +18,7 @@ from slotyard.status import (
     ApplicationStatus,
     FailureGroup,
     JobStatus,
+    TaskStatus,
     VertexStatus,
     how_it_ended,
     task_name,
@@ -37,6 +38,11 @@ TASK_WORDS: Final[Mapping[str, str]] = {
 _STDERR_LINES: Final = 10
 _SIZE_LINES: Final = 10
 _COMMAND_WIDTH: Final = 60
+
+
+def task_cause(task: TaskStatus) -> str:
+    reason = "cancelled" if task.reason == Reason.CANCELED else task.reason
+    return (task.message or reason or "").partition("\n")[0]
 
 
 def job_word(job: JobStatus) -> str:
@@ -276,8 +282,10 @@ def next_steps(job: JobStatus) -> list[str]:
         steps.append(f"to see a task's output: slotyard logs {job.id} --task {task}")
     if job.kind != "executor" and job.state in (JobState.FAILED, JobState.CANCELED):
         starved = any(group.reason == Reason.OUT_OF_MEMORY for group in job.failures)
-        aim = {"steps": "to go on from there", "dataflow": "to run it again"}.get(
+        aim = {"steps": "to go on from there", "dataflow": "to run it again unchanged"}.get(
             job.kind, "to run them again"
         )
         steps.append(f"{aim}: slotyard retry {job.id}" + " --memory SIZE" * starved)
+        if job.kind == "dataflow":
+            steps.append("after changing its code, run your program again: retry keeps the old functions")
     return steps

@@ -151,6 +151,7 @@ def _await(session: Session, answer: pb.SubmitJobResponse) -> JobStatus:
         with suppress(SlotyardError):
             if not answer.existing:
                 job.cancel()
+                print(f"slotyard: interrupted, so cancelled job {job.id}", file=sys.stderr, flush=True)
                 job.wait(_CLEAN_UP_SECONDS)
         raise
     if status.error:

@@ -55,6 +55,19 @@ class _Records:
             raise InvalidRequest(f"{kind} got streams of two flows; make both from the same Flow")
         return other._links
 
+    # Hidden from type checkers, which would otherwise accept any attribute.
+    if not TYPE_CHECKING:
+
+        def __getattr__(self, name):
+            problem = f"a {type(self).__name__} has no {name!r}"
+            if not name.startswith("_") and name in vars(KeyedStream):
+                problem += f"; call key_by first, as in stream.key_by(f).{name}(...)"
+                if name != "join":
+                    problem += ", or key_by(lambda _: None) to take all records together"
+            elif not name.startswith("_") and name in vars(Stream):
+                problem += "; aggregate it first, with count, sum, reduce, fold or join"
+            raise AttributeError(problem)
+
 
 class Stream(_Records, Generic[T]):
     """Records of a flow. It may feed any number of operators, and each gets records of its own."""
@@ -133,11 +146,13 @@ class Stream(_Records, Generic[T]):
 
     def rebalance(self, *, name: str | None = None, parallelism: int | None = None) -> Stream[T]:
         """Deals the records out evenly among the next operator's subtasks."""
-        return Stream(self._pipeline, self._routed(Route.REBALANCE, name), checked_parallelism(parallelism))
+        width = checked_parallelism(parallelism) or self._parallelism
+        return Stream(self._pipeline, self._routed(Route.REBALANCE, name), width)
 
     def broadcast(self, *, name: str | None = None, parallelism: int | None = None) -> Stream[T]:
         """Gives every record to each of the next operator's subtasks."""
-        return Stream(self._pipeline, self._routed(Route.BROADCAST, name), checked_parallelism(parallelism))
+        width = checked_parallelism(parallelism) or self._parallelism
+        return Stream(self._pipeline, self._routed(Route.BROADCAST, name), width)
 
     def key_by(
         self, function: Callable[[T], K], *, name: str | None = None, parallelism: int | None = None
@@ -148,9 +163,9 @@ class Stream(_Records, Generic[T]):
         return KeyedStream(self._pipeline, links, checked_parallelism(parallelism) or self._parallelism)
 
     def collect(self, client: Client | None = None) -> list[T]:
-        """Runs what this stream needs, with the flow's sinks that have not yet run, and returns its records.
+        """Returns this stream's records. It also runs and commits the flow's sinks that have not yet run.
 
-        They are in the order of the input, unless a shuffle or a union lies between.
+        The records are in the order of the input, unless a shuffle or a union lies between.
         """
         collector = self._sink("collect", Role.OPERATOR, Collect, None, None)
         return cast("list[T]", self._pipeline.collect(collector, client))

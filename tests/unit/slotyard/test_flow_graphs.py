@@ -2,10 +2,12 @@
 
 import re
 import threading
+from unittest import mock
 
 import pytest
 
 from slotyard import ExponentialDelay, FailureRate, FixedDelay, Flow, InvalidRequest
+from slotyard.flow import pipeline
 
 
 def explained(flow, capsys):
@@ -105,3 +107,27 @@ def test_mistakes_are_refused_before_a_cluster_is_sought(mistake, message, capsy
     with pytest.raises((InvalidRequest, TypeError), match=message):
         mistake(flow, flow.read_text("a"))
     assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("route", ["rebalance", "broadcast"])
+def test_routing_keeps_the_parallelism_of_a_union(route, capsys):
+    flow = Flow(parallelism=2)
+    getattr(flow.read_text("a").union(flow.read_text("b"), parallelism=5), route)().map(str)
+    assert "  map: parallelism 5" in explained(flow, capsys)
+
+
+def test_a_method_of_the_other_kind_of_stream_names_the_missing_step():
+    stream = Flow().read_text("in")
+    with pytest.raises(AttributeError, match="call key_by first"):
+        stream.count()
+    with pytest.raises(AttributeError, match="aggregate it first"):
+        stream.key_by(len).collect()
+    assert not hasattr(stream, "other")
+
+
+def test_an_interrupt_says_that_it_cancelled_the_job(monkeypatch, capsys):
+    job = mock.Mock(id=7, **{"wait.side_effect": [KeyboardInterrupt, None]})
+    monkeypatch.setattr(pipeline, "Job", lambda *_: job)
+    with pytest.raises(KeyboardInterrupt):
+        pipeline._await(None, mock.Mock(existing=False))
+    assert job.cancel.called and "cancelled job 7" in capsys.readouterr().err
