@@ -3,6 +3,7 @@
 from typing import Final
 
 _NUMBER_BITS: Final = 20
+LAST_ATTEMPT: Final = (1 << _NUMBER_BITS) - 1
 
 
 def attempt_id(epoch: int, number: int) -> int:
@@ -10,4 +11,4 @@ def attempt_id(epoch: int, number: int) -> int:
 
 
 def attempt_number(attempt: int) -> int:
-    return attempt & ((1 << _NUMBER_BITS) - 1)
+    return attempt & LAST_ATTEMPT

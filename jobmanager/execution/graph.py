@@ -8,6 +8,7 @@ from itertools import groupby
 
 from jobmanager.execution import transitions
 from jobmanager.execution.attempt import Detail, EndedAttempt, Execution
+from jobmanager.execution.checkpoints import StreamState
 from jobmanager.execution.failures import FailureGroup, Failures
 from jobmanager.execution.plan import JobId, JobKind, JobLabel, JobPlan, VertexLabel
 from jobmanager.execution.vertex import ExecutionJobVertex
@@ -42,6 +43,7 @@ class JobSummary:
     last_preemption: str = ""
     waiting_for: list[int] = field(default_factory=list)
     restarts: int = 0
+    stream: StreamState | None = None
 
     @property
     def tasks(self) -> dict[str, int]:
@@ -64,6 +66,8 @@ class ExecutionGraph:
         self.preemptions, self.last_preemption = 0, ""
         self.waiting_for = set(plan.after | plan.after_any)
         self.restarts = 0
+        self.stream = StreamState()
+        """It means something only for a streaming job."""
         self._listeners: list[JobListener] = []
 
     @property
@@ -121,6 +125,7 @@ class ExecutionGraph:
         self.node_directories = dict(summary.node_directories)
         self.preemptions, self.last_preemption = summary.preemptions, summary.last_preemption
         self.waiting_for, self.restarts = set(summary.waiting_for), summary.restarts
+        self.stream = summary.stream or self.stream
         for vertex, stored in zip(self.vertices, summary.vertices, strict=True):
             vertex.cuts, vertex.skipped = stored.cuts, stored.skipped
 
@@ -147,4 +152,5 @@ class ExecutionGraph:
             self.last_preemption,
             sorted(self.waiting_for),
             self.restarts,
+            self.stream if self.plan.dataflow and self.plan.dataflow.streaming else None,
         )

@@ -67,11 +67,26 @@ class VertexPlan:
 
 
 @dataclass(frozen=True, slots=True)
+class StreamingPlan:
+    """The job's parallelism is its vertices' throttle."""
+
+    adaptive: bool
+    """It runs with fewer slots too."""
+    interval: float
+    timeout: float
+    grace: float
+    """How long it has to give up a slot that has been preempted."""
+    own_restarts: bool = False
+    """Its user chose the restart strategy."""
+    resume: bytes = b""
+
+
+@dataclass(frozen=True, slots=True)
 class DataflowPlan:
     """The job's vertices are its chains of operators, and then prepare, commit and clean-up."""
 
     parallelism: Sequence[int]
-    """Of each chain. 0: it is decided from the bytes that the chain has to read."""
+    """Of each chain. 0: it follows the job's when streaming, and otherwise the bytes that it has to read."""
     bounds: Bounds
     restart: RestartPolicy
     full_restart: bool = False
@@ -80,6 +95,7 @@ class DataflowPlan:
     """What its widest region needs."""
     callee: bytes = b""
     """Tells a runner how to load the operators."""
+    streaming: StreamingPlan | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -52,7 +52,7 @@ class Topology:
         """A vertex's width is the most subtasks that it may have. The edges form no cycle."""
         self.edges = edges
         self.parallelism = list(widths if parallelism is None else parallelism)
-        """By vertex. It is 0 until it is decided, and then stays."""
+        """By vertex. It is 0 until it is decided, and changes again only when a streaming job rescales."""
         *self.firsts, self.size = accumulate(widths, initial=0)
         self.inputs: list[list[int]] = [[] for _ in widths]
         self.outputs: list[list[int]] = [[] for _ in widths]

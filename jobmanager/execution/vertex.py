@@ -122,6 +122,13 @@ class ExecutionJobVertex:
                 self.live[subtask] = Execution(subtask, attempt, self.plan.arguments_of(subtask), b"", at)
         return list(self.live.values())
 
+    def reopen(self, count: int, number: int, ended: Mapping[int, TaskState], at: float) -> None:
+        """Starts over with this many subtasks. Attempts that were never deployed are dropped."""
+        assert not any(each.allocation for each in self.live.values()), "an attempt has not ended"
+        self.live.clear()
+        self.subtasks = self.plan.subtasks[:count]
+        self.start_over(number, ended, at)
+
     def in_line(self) -> list[int]:
         """The subtasks that `waiting` counts."""
         return [*self._ready, *(self.untouched if self.untouched_state is TaskState.SCHEDULED else ())]

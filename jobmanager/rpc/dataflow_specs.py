@@ -3,7 +3,7 @@
 from typing import Final
 
 from jobmanager.execution.batch_parallelism import Bounds
-from jobmanager.execution.plan import DataflowPlan
+from jobmanager.execution.plan import DataflowPlan, StreamingPlan
 from jobmanager.execution.restarts import ExponentialDelay, FailureRate, FixedDelay, RestartPolicy
 from slotyard import limits
 from slotyard.errors import InvalidRequest
@@ -14,6 +14,9 @@ from slotyard.wire.values import seconds_of
 
 _MOST_PARALLELISM: Final = 128
 _BYTES_PER_TASK: Final = 16 * limits.MIB
+_CHECKPOINT_TIMEOUT: Final = 600
+_GRACE: Final = 30
+_STREAMING_RESTART: Final = ExponentialDelay(0.25, 60, 1.5, 0.1, 3600, None)
 
 
 def vertex_names(spec: pb.JobSpec) -> list[str]:
@@ -24,7 +27,8 @@ def check(spec: pb.JobSpec) -> None:
     if len({edge.pipelined for edge in spec.edges}) > 1:
         raise InvalidRequest("a dataflow's edges are all pipelined or all blocking")
     count = _slots_at_once(spec)
-    if count > (most := spec.dataflow.slot.throttle or limits.GANG):
+    throttle = 0 if spec.dataflow.HasField("streaming") else spec.dataflow.slot.throttle
+    if count > (most := throttle or limits.GANG):
         raise InvalidRequest(
             f"the dataflow's pipelined tasks need {count:,} slots at once, and it may have {most:,}\n"
             "lower its parallelism, or use blocking edges"
@@ -33,6 +37,8 @@ def check(spec: pb.JobSpec) -> None:
 
 def needs_parallelism(spec: pb.JobSpec) -> bool:
     """Whether it has a vertex whose parallelism the cluster chooses at submission."""
+    if spec.dataflow.HasField("streaming"):
+        return not spec.dataflow.slot.throttle
     adaptive = spec.scheduler in (Scheduler.ADAPTIVE, Scheduler.ADAPTIVE_BATCH)
     return (
         spec.HasField("dataflow")
@@ -44,6 +50,9 @@ def needs_parallelism(spec: pb.JobSpec) -> bool:
 def set_parallelism(spec: pb.JobSpec, slots: int) -> None:
     """Gives each vertex that has none one subtask for each slot that the job could have."""
     parallelism = max(min(slots, spec.dataflow.slot.throttle or slots), _bounds(spec.dataflow).least)
+    if spec.dataflow.HasField("streaming"):
+        spec.dataflow.slot.throttle = parallelism
+        return
     for vertex in spec.vertices:
         vertex.operators.parallelism = vertex.operators.parallelism or parallelism
 
@@ -54,9 +63,22 @@ def plan(spec: pb.JobSpec) -> DataflowPlan:
         parallelism=[vertex.operators.parallelism for vertex in spec.vertices],
         bounds=_bounds(dataflow),
         restart=_restart(dataflow),
-        full_restart=eager or spec.scheduler == Scheduler.LEGACY,
+        full_restart=eager or spec.scheduler == Scheduler.LEGACY or dataflow.HasField("streaming"),
         slots_at_once=_slots_at_once(spec),
         callee=calls_pb2.Callee(code=dataflow.code, blobs=dataflow.blobs).SerializeToString(),
+        streaming=_streaming(spec) if dataflow.HasField("streaming") else None,
+    )
+
+
+def _streaming(spec: pb.JobSpec) -> StreamingPlan:
+    dataflow, ending = spec.dataflow, spec.dataflow.slot.ending
+    return StreamingPlan(
+        adaptive=spec.scheduler == Scheduler.ADAPTIVE,
+        interval=seconds_of(dataflow.streaming.checkpoint_interval),
+        timeout=seconds_of(dataflow.streaming.checkpoint_timeout) or _CHECKPOINT_TIMEOUT,
+        grace=seconds_of(ending.grace) if ending.HasField("grace") else _GRACE,
+        own_restarts=dataflow.HasField("restart") or ending.retries > 0,
+        resume=dataflow.streaming.resume,
     )
 
 
@@ -68,6 +90,9 @@ def _bounds(dataflow: pb.Dataflow) -> Bounds:
 
 def _slots_at_once(spec: pb.JobSpec) -> int:
     """A slot is shared by one subtask of each vertex, and forward edges join no more than that."""
+    if spec.dataflow.HasField("streaming"):
+        widest = max(each.operators.parallelism or spec.dataflow.slot.throttle for each in spec.vertices) or 1
+        return min(widest, _bounds(spec.dataflow).least) if spec.scheduler == Scheduler.ADAPTIVE else widest
     together = spec.vertices[:] if strategy_for(spec.scheduler, spec.strategy) is Strategy.EAGER else []
     for edge in spec.edges:
         if edge.pipelined and edge.pattern != pb.Edge.PATTERN_POINTWISE:
@@ -93,4 +118,6 @@ def _restart(dataflow: pb.Dataflow) -> RestartPolicy:
                 seconds_of(each.reset),
                 each.attempts if each.HasField("attempts") else None,
             )
+    if dataflow.HasField("streaming") and not dataflow.slot.ending.retries:
+        return _STREAMING_RESTART
     return FixedDelay(dataflow.slot.ending.retries, 0)

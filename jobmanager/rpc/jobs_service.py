@@ -8,7 +8,7 @@ from typing import Final
 
 from jobmanager.execution.graph import JobSummary
 from jobmanager.execution.plan import JobId, JobKind
-from jobmanager.rpc import views
+from jobmanager.rpc import streams, views
 from jobmanager.rpc.contexts import Call, as_status
 from jobmanager.rpc.job_lookup import find_plan, find_subtask
 from jobmanager.rpc.log_reading import read_logs
@@ -83,7 +83,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                 raise InvalidRequest("ended must be 0 or more")
             journal_id, wanted = self._runtime.journal.id, partial(_is_wanted, request)
             jobs = {
-                job: views.live_job_status(live, journal_id)
+                job: views.live_job_status(live, journal_id, self._runtime.now().wall)
                 for job, live in self._dispatcher.jobs.items()
                 if not (request.user or request.queue) or wanted(live.summary())
             }
@@ -120,6 +120,10 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
     async def ResizeJob(self, request: pb.ResizeJobRequest, context: Call) -> pb.ResizeResponse:
         async with as_status(context):
             return await self._resizes.resize_job(request)
+
+    async def SavepointJob(self, request: pb.SavepointJobRequest, context: Call) -> pb.SavepointJobResponse:
+        async with as_status(context):
+            return await streams.take_savepoint(self._runtime, request)
 
     async def ExplainJob(self, request: pb.GetJobRequest, context: Call) -> pb.Explanation:
         async with as_status(context):
@@ -159,7 +163,7 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
         job = self._dispatcher.jobs.get(JobId(job_id))
         if job is None:
             return views.job_status(await self._runtime.stored_summary(job_id), self._runtime.journal.id)
-        status = views.live_job_status(job, self._runtime.journal.id)
+        status = views.live_job_status(job, self._runtime.journal.id, self._runtime.now().wall)
         await self._runtime.durable()
         return status
 

@@ -72,6 +72,8 @@ def event_from(item: pb.ReportItem, clock_offset: float) -> events.NodeEvent:
             return events.MemoryShort(item.memory_short.allocation, item.memory_short.limit)
         case "foreign_gpus":
             return events.ForeignGpus(item.foreign_gpus.ids[:])
+        case "slot_event":
+            return events.SlotEvent(item.slot_event.allocation, item.slot_event.attempt, item.slot_event.data)
         case "leaving":
             return events.Leaving()
         case other:
@@ -150,6 +152,9 @@ def add_instruction(message: pb.Instructions, instruction: Instruction) -> int:
         )
     elif isinstance(instruction, LeasePort):
         item.lease_port = instruction.allocation
+    elif isinstance(instruction, events.SlotEvent):
+        item.slot_event.CopyFrom(pb.SlotEvent(**asdict(instruction)))
+        return len(instruction.data)
     elif isinstance(instruction, Location):
         item.peer.CopyFrom(pb.Location(**asdict(instruction)))
         return len(instruction.certificate)

@@ -16,6 +16,7 @@ from jobmanager.rpc.contexts import Call, as_status
 from jobmanager.rpc.job_lookup import find_application, find_vertex
 from jobmanager.rpc.resource_manager import ResourceManager
 from jobmanager.rpc.si_registrations import ResourceManagers
+from jobmanager.rpc.streams import check_rescale
 from jobmanager.rpc.views import allocation_status
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.admission import why_too_large
@@ -59,6 +60,8 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
             raise InvalidRequest("give a new size: cpus, memory, factor, parallelism or time")
         if change.memory == 0 and any(label.memory_max for label in labels):
             raise Refused(f"the memory of job {request.id} grows from its request, so that cannot be 0")
+        if parallelism and job.stream:
+            check_rescale(self._runtime, job, parallelism)
         application, keys = job.holdings.application, job.ask_keys(numbers)
         assert application
         if change.names and (cause := self._rm.why_not_resize(application, change, keys)):
@@ -74,10 +77,7 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         if request.wait:
             await self._runtime.until(
                 request.id,
-                lambda: (
-                    _has_converged(application, keys)
-                    and not any(each.surplus for each in job.holdings.pools.values())
-                ),
+                lambda: _has_converged(application, keys) and (job.ended or not job.resizing),
             )
             if request.id not in self._dispatcher.jobs:
                 raise Refused(f"job {request.id} ended as {job.graph.state} before the resize was complete")
@@ -214,7 +214,12 @@ def _settings_from(
     if request.parallelism and (gang := next((each for each in labels if each.gang), None)):
         what = f"step {gang.name} of job {request.id}" if len(plan.vertices) > 1 else f"job {request.id}"
         raise Refused(f"{what} is a gang, whose {gang.gang} tasks all run at once")
-    if request.parallelism and plan.dataflow and plan.dataflow.slots_at_once > 1:
+    if (
+        request.parallelism
+        and plan.dataflow
+        and plan.dataflow.slots_at_once > 1
+        and not plan.dataflow.streaming
+    ):
         raise Refused(f"job {request.id} has pipelined edges, so its tasks all run at once")
     if request.HasField("time_limit") and not 0 < time_limit <= limits.DURATION_SECONDS:
         raise InvalidRequest("time must be above zero, and at most ten years")

@@ -22,7 +22,7 @@ def check_retriable(job: JobSummary) -> None:
         raise Refused(f"job {job.id} was an Executor, whose calls end with their client")
     if job.label.bound_to:
         raise Refused(f"job {job.id} ran a container of {job.label.application}\napply its manifest again")
-    if job.tasks.keys() <= {TaskState.FINISHED}:
+    if job.state is JobState.FINISHED or job.tasks.keys() <= {TaskState.FINISHED}:
         raise Refused(f"job {job.id} has no failed or cancelled task")
 
 
@@ -32,6 +32,8 @@ def spec_for_retry(
     """The same job, at its latest size. A lone array keeps only the tasks that did not finish."""
     spec = pb.JobSpec.FromString(stored)
     spec.key = ""
+    if job.stream and job.stream.latest:
+        spec.dataflow.streaming.resume = job.stream.latest.handle
     if job.label.kind is JobKind.COMMAND and spec.vertices[0].HasField("array"):
         _narrow(spec.vertices[0], finished)
     some_failed = job.label.kind is JobKind.STEPS and TaskState.FAILED in job.tasks

@@ -123,7 +123,8 @@ def _plan(spec: pb.JobSpec, label: JobLabel, labels: Sequence[VertexLabel]) -> J
     dataflow = dataflow_specs.plan(spec) if spec.HasField("dataflow") else None
     if dataflow:
         shared = _vertex_plan(spec.dataflow.slot, labels[0])
-        widths = [*(each or dataflow.bounds.most for each in dataflow.parallelism), 1, 1, 1]
+        most = limits.PARALLELISM if dataflow.streaming else dataflow.bounds.most
+        widths = [*(each or most for each in dataflow.parallelism), 1, 1, 1]
         vertices = [
             replace(shared, label=each, indexes=Indexes([range(width)]))
             for each, width in zip(labels, widths, strict=True)

@@ -9,6 +9,7 @@ from jobmanager.core.sizing import multiplier_of
 from jobmanager.execution.graph import JobSummary, VertexSummary
 from jobmanager.execution.plan import JobKind, VertexLabel
 from jobmanager.instances.instance import Instance, Registration
+from jobmanager.rpc import streams
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot_source import application_of
 from slotyard.durations import format_duration
@@ -67,6 +68,7 @@ def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
         vertices=map(_vertex_status, _in_running_order(job)),
         waiting_for=job.waiting_for if job.state is JobState.CREATED else (),
         restarts=job.restarts,
+        stream=streams.stream_status(job.stream) if job.stream else None,
     )
 
 
@@ -87,10 +89,12 @@ def _vertex_status(vertex: VertexSummary) -> pb.VertexStatus:
     )
 
 
-def live_job_status(job: DefaultScheduler, journal_id: str) -> pb.JobStatus:
+def live_job_status(job: DefaultScheduler, journal_id: str, now: float) -> pb.JobStatus:
     status = job_status(job.summary(), journal_id)
     if application := job.holdings.application:
         status.multiplier = multiplier_of(application)
+    if job.stream:
+        streams.add_live_figures(status, job.stream, job.graph.stream, now)
     status.allocations.extend(
         allocation_status(slot.allocation) for slot in job.slots.values() if slot.allocation
     )

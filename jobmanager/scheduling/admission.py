@@ -80,7 +80,7 @@ def _needs(plan: JobPlan) -> Iterator[tuple[Terms, str, str]]:
         yield (
             terms._replace(gang=count),
             f"this dataflow, whose pipelined tasks need {count:,} slots at once",
-            "lower its parallelism, use blocking edges",
+            "lower its parallelism" + ("" if plan.dataflow.streaming else ", use blocking edges"),
         )
 
 

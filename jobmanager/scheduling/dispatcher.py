@@ -27,6 +27,7 @@ from jobmanager.scheduling.events import (
     Outcomes,
     PortLeased,
     Returned,
+    SlotEvent,
     SlotResized,
     Started,
 )
@@ -140,6 +141,10 @@ class Dispatcher:
                 self._sizes.answered(slot, event, now)
             case MemoryShort() if slot := slots.get(event.allocation):
                 self.jobs[slot.job].memory_short(slot, event.limit)
+            case SlotEvent() if (slot := slots.get(event.allocation)) and (
+                stream := self.jobs[slot.job].stream
+            ):
+                stream.hear(slot, event, now)
             case ForeignGpus():
                 self.rm.set_foreign_devices(self.nodes[gateway.instance.name], event.ids)
             case Heartbeat():

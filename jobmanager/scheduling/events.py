@@ -97,6 +97,15 @@ class PortLeased:
 
 
 @dataclass(frozen=True, slots=True)
+class SlotEvent:
+    """From the runner of a streaming dataflow, or to it."""
+
+    allocation: int
+    attempt: int
+    data: bytes
+
+
+@dataclass(frozen=True, slots=True)
 class Leaving:
     pass
 
@@ -120,5 +129,6 @@ NodeEvent = (
     | SlotResized
     | MemoryShort
     | ForeignGpus
+    | SlotEvent
     | Leaving
 )

@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from jobmanager.instances.instance import Instance, InstanceId, InstanceState, Location
+from jobmanager.scheduling.events import SlotEvent
 from slotyard.resources import Resources
 
 
@@ -80,6 +81,7 @@ Instruction = (
     | SetTimeLimit
     | ReleasePartitions
     | Location
+    | SlotEvent
 )
 """A Location is that of another node's data port."""
 

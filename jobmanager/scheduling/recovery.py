@@ -55,6 +55,15 @@ def reconcile(
         slot.pool.activate(slot, now)
     else:
         slot.pool.refile(slot, now)
+    if (
+        held
+        and held.subtasks
+        and job.graph.plan.dataflow
+        and slot.state is SlotState.ACTIVE
+        and not slot.executions
+    ):
+        # A bundle cannot wait behind stale work, as the rest of its region would start without it.
+        slot.pool.release(slot, now)
 
 
 def _adopt(reports: Reports, slot: Slot, attempts: Attempts, now: Now) -> None:

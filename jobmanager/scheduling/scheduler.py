@@ -19,6 +19,7 @@ from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_reports import Reports
 from jobmanager.scheduling.stage import Stage
 from jobmanager.scheduling.steps import Steps
+from jobmanager.scheduling.streaming.run import StreamingRun
 from jobmanager.scheduling.work import Work
 from slotyard.resources import MEMORY
 from slotyard.states import ENDED, JobState, Reason, TaskState
@@ -35,7 +36,10 @@ class DefaultScheduler:
         self.slots = holdings.slots
         self.work: Work
         self.stages: Sequence[Stage] = ()
-        if plan.dataflow:
+        self.stream: StreamingRun | None = None
+        if plan.dataflow and plan.dataflow.streaming:
+            self.work = self.stream = StreamingRun(graph, holdings, self.stop)
+        elif plan.dataflow:
             self.work = DataflowRun(graph, holdings, self.stop)
         else:
             self.work = steps = Steps(graph, holdings, self.stop, now)
@@ -54,6 +58,15 @@ class DefaultScheduler:
     @property
     def has_runners(self) -> bool:
         return self.graph.plan.label.kind in (JobKind.EXECUTOR, JobKind.DATAFLOW)
+
+    @property
+    def resizing(self) -> bool:
+        """It does not yet have the parallelism that it was given."""
+        return (
+            self.stream.resizing
+            if self.stream
+            else any(pool.surplus for pool in self.holdings.pools.values())
+        )
 
     def summary(self) -> JobSummary:
         return self.graph.summary()
@@ -150,7 +163,7 @@ class DefaultScheduler:
         slot.preemption = message
         unsent = [each for each in slot.executions.values() if each.state is TaskState.SCHEDULED]
         self.reports(slot).take_back(slot, unsent, now)
-        if slot.executions:
+        if slot.executions and not (self.stream and self.stream.will_give_up(slot, now)):
             stop = CancelTasks(slot.id, list(slot.executions), True, Reason.PREEMPTED, message)
             slot.gateway.send(stop, now.steady)
         slot.pool.refile(slot, now)

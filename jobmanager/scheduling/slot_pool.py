@@ -26,6 +26,8 @@ class SlotPool:
         self.depth_limit = 1 if vertex.no_requeue else limits.QUEUE_AHEAD
         self.limit = vertex.label.throttle
         """The most slots that it may use. 0: any number."""
+        self.recallable = True
+        """Whether others may have a slot that is idle."""
         self._large: dict[Slot, None] = {}
         """Each serves only tasks that have outgrown the usual memory, and is in none of the counts below."""
         self._large_wanted = 0
@@ -141,7 +143,7 @@ class SlotPool:
             self.release(slot, now)
         elif slot not in self._idle_since:
             self._idle_since[slot] = now.steady
-            self.source.set_idle(slot.allocation, True)
+            self.source.set_idle(slot.allocation, self.recallable)
 
     def idle(self) -> Iterator[Slot]:
         """The latest first, so that others can expire."""

@@ -58,23 +58,48 @@ class Committable(msgspec.Struct, array_like=True, gc=False):
     data: bytes
 
 
+class Beginning(msgspec.Struct, array_like=True):
+    """What a streaming job is prepared with."""
+
+    parallelism: int
+    """The most that it has asked for so far."""
+    resume: bytes
+    """A checkpoint of the job that it retries. It replaces whatever the flow says to restore from."""
+
+
+class Start(msgspec.Struct, array_like=True):
+    """Where a streaming job's tasks begin."""
+
+    key_groups: int
+    checkpoint: bytes
+    """The handle of what to restore, or nothing."""
+    path: str
+    """Where that is, for users."""
+
+
 class Prepare(msgspec.Struct, tag=True):
     """Runs first, and perhaps more than once: lists the inputs, and readies the sinks."""
 
     widths: dict[int, int]
-    """For each vertex with no input, the most subtasks that it may have."""
+    """For each vertex with no input, the most subtasks that it may have. A streaming job has none."""
+    streaming: Beginning | None = None
 
 
 class Run(msgspec.Struct, tag=True):
     """Subtasks that share the slot, and run at once. Producers come before their consumers."""
 
     subtasks: list[Subtask]
+    streaming: Start | None = None
 
 
 class Commit(msgspec.Struct, tag=True):
     """Runs once all subtasks have finished, and perhaps more than once: publishes the output."""
 
     committables: list[Committable]
+    checkpoint: bytes = b""
+    """A streaming job's last. Its tasks may have ended before they had committed what it holds."""
+    stopped: bool = False
+    """It was stopped at a savepoint, before the end of its input."""
 
 
 class CleanUp(msgspec.Struct, tag=True):
@@ -82,6 +107,8 @@ class CleanUp(msgspec.Struct, tag=True):
 
     cancelled: bool
     error: str
+    checkpoint: bytes = b""
+    """A streaming job's last, if it has one of its own. What that holds is committed, and stays."""
 
 
 Work = Prepare | Run | Commit | CleanUp
@@ -108,6 +135,8 @@ class Report(msgspec.Struct, omit_defaults=True):
     """For a `Prepare`, by vertex."""
     warning: str = ""
     """A hook raised this."""
+    start: Start | None = None
+    """For a streaming job's `Prepare`."""
 
 
 class Failure(msgspec.Struct, omit_defaults=True):
@@ -117,6 +146,8 @@ class Failure(msgspec.Struct, omit_defaults=True):
     """The edge and producer's index of a blocking partition that its node lacks, or that is damaged."""
     unreachable: str = ""
     """A node that could not be read from, or whose pipelined partition broke off."""
+    fatal: bool = False
+    """No restart could help, as with state that is damaged or does not fit the code."""
 
 
 encode: Final = msgspec.msgpack.Encoder().encode

@@ -36,6 +36,9 @@ class Descriptors:
             return deployment.CleanUp(graph.state is JobState.CANCELLING, graph.error)
         return deployment.Run([self._subtask(execution, inputs) for execution in bundle])
 
+    def restores_state(self, bundle: Sequence[Execution]) -> bool:
+        return False
+
     def read_report(self, bundle: Sequence[Execution], value: bytes) -> deployment.Report | None:
         """None if it makes no sense. User code can write to any descriptor of its runner."""
         try:
@@ -74,10 +77,7 @@ class Descriptors:
     def _output(self, number: int) -> deployment.Output:
         """It is cut for the most consumers that there may be, so it is the same whenever it is written."""
         edge = self._topology.edges[number]
-        width, shuffled = (
-            len(self._layout.chains[edge.consumer].plan.subtasks),
-            edge.pattern is Pattern.ALL_TO_ALL,
-        )
+        width, shuffled = self._width(edge.consumer), edge.pattern is Pattern.ALL_TO_ALL
         return deployment.Output(
             number,
             edge.exchange is Exchange.PIPELINED,
@@ -85,6 +85,9 @@ class Descriptors:
             width if edge.pattern is Pattern.BROADCAST else 1,
             shuffled and not self._layout.plan.parallelism[edge.consumer],
         )
+
+    def _width(self, vertex: int) -> int:
+        return len(self._layout.chains[vertex].plan.subtasks)
 
     def _committables(self) -> list[deployment.Committable]:
         return [

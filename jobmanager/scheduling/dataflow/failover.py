@@ -23,7 +23,7 @@ from slotyard.attempt_id import attempt_number
 from slotyard.runner.deployment import Failure
 from slotyard.states import JobState, Reason, TaskState
 
-_NOT_ITS_FAULT = (Reason.NODE_LOST, Reason.PREEMPTED, Reason.INPUT_LOST, Reason.CANCELED)
+NOT_ITS_FAULT = (Reason.NODE_LOST, Reason.PREEMPTED, Reason.INPUT_LOST, Reason.CANCELED)
 
 
 @dataclass(frozen=True, slots=True)
@@ -72,7 +72,7 @@ class RegionFailover:
         for attempt in sorted(attempts, key=lambda each: each.ended):
             if (
                 attempt.state == TaskState.FAILED
-                and attempt.reason not in _NOT_ITS_FAULT
+                and attempt.reason not in NOT_ITS_FAULT
                 and not attempt.next_memory
             ):
                 self._restarts.after_failure(attempt.ended)
@@ -90,6 +90,7 @@ class RegionFailover:
         self.last_break = f"{name} ended its attempt {attempt_number(culprit.attempt)}: {detail.message}"
         note_preemption(self._graph, detail, self._holdings.context)
         may_go_on = self._graph.running or self._graph.vertex_of(culprit.subtask) is self._layout.clean_up
+        may_go_on &= not failure.fatal
         delay: float | None = 0 if may_go_on else None
         if may_go_on and not self._give_more_memory(culprit, detail):
             delay = self._charge(culprit, end, failure, now)
@@ -147,11 +148,10 @@ class RegionFailover:
         members, self.pending, self._charged = sorted(self.pending), set(), False
         if not self._graph.running:
             members = [each for each in members if each in self._layout.clean_up.subtasks]
-        for subtask in members:
-            if ended := self.ended.pop(subtask, None):
-                self._graph.vertex_of(subtask).next_attempt(ended, now.wall)
-        if operators := list(filter(self._layout.is_operator, members)):
-            self._launcher.schedule(self._layout.strategy.restart(operators), now)
+        operators = list(filter(self._layout.is_operator, members))
+        if operators:
+            self._relaunch(operators, now)
+        self._renew(members[len(operators) :], now)
         self._launcher.schedule([Batch(members[len(operators) :], False)], now)
         if self._graph.state is JobState.RESTARTING:
             self._graph.transition(JobState.RUNNING, now.wall)
@@ -168,18 +168,27 @@ class RegionFailover:
 
     def _heed_late_failure(self, culprit: Execution, end: End, failure: Failure, now: Now) -> None:
         """A restart that cost nothing may prove to have had a failure behind it."""
-        if not self._graph.running or self._charged or end.detail.reason in ("", *_NOT_ITS_FAULT):
+        if not self._graph.running or self._charged or end.detail.reason in ("", *NOT_ITS_FAULT):
             return
         self._suspicions = []
         delay = 0 if self._give_more_memory(culprit, end.detail) else self._charge(culprit, end, failure, now)
         self.ledger.record(culprit, end, False, state=TaskState.FAILED)
-        if delay is None:
+        if delay is None or failure.fatal:
             self._give_up(culprit, end, now)
         self._due = max(self._due, now.steady + (delay or 0))
 
     def _count_failure(self, end: End) -> float | None:
         self._charged = True
         return self._restarts.after_failure(end.ended)
+
+    def _relaunch(self, operators: Sequence[int], now: Now) -> None:
+        self._renew(operators, now)
+        self._launcher.schedule(self._layout.strategy.restart(operators), now)
+
+    def _renew(self, subtasks: Sequence[int], now: Now) -> None:
+        for subtask in subtasks:
+            if ended := self.ended.pop(subtask, None):
+                self._graph.vertex_of(subtask).next_attempt(ended, now.wall)
 
     def _take_in(self, subtask: int, now: Now) -> None:
         execution = self._graph.vertex_of(subtask).live.get(subtask) or self.ended.get(subtask)
@@ -213,7 +222,7 @@ class RegionFailover:
         if reason == Reason.NODE_LOST:
             culprit.losses += 1
             return 0 if culprit.losses < limits.NODE_LOSSES else None
-        if reason not in _NOT_ITS_FAULT:
+        if reason not in NOT_ITS_FAULT:
             culprit.failures += 1
             return self._count_failure(end) if self._graph.running else None
         if producer := self._missing_producer(culprit, failure, now):

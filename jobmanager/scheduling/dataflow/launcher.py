@@ -68,15 +68,21 @@ class Launcher:
         self._line: OrderedDict[int, Bundle] = OrderedDict()
         """The regions of one bundle that wait, by first subtask."""
         self._wide: dict[int, _WideRegion] = {}
-        self.common = self._new_pool(0, 0)
+        self.together: dict[int, Bundle] = {}
+        """The waiting bundles of a streaming job, which finds their slots itself."""
+        self.lent: list[SlotPool] = []
+        """That job's own pools."""
+        self.common = self.new_pool(0, 0)
 
     @property
     def waiting(self) -> int:
-        return len(self._line) + sum(len(region.waiting) for region in self._wide.values())
+        return (
+            len(self._line) + len(self.together) + sum(len(region.waiting) for region in self._wide.values())
+        )
 
     @property
     def pools(self) -> list[SlotPool]:
-        return [self.common, *(region.pool for region in self._wide.values())]
+        return [self.common, *self.lent, *(region.pool for region in self._wide.values())]
 
     def pool(self, number: int) -> SlotPool:
         return self._wide_region(number - 1).pool if number else self.common
@@ -98,16 +104,14 @@ class Launcher:
 
     def withdraw(self, subtask: int) -> Bundle | None:
         """Takes the bundle that begins with this subtask out of its line."""
-        lines = chain([self._line], (region.waiting for region in self._wide.values()))
+        lines = chain([self._line, self.together], (region.waiting for region in self._wide.values()))
         return next((line.pop(subtask) for line in lines if subtask in line), None)
 
     def requeue(self, bundle: Bundle, now: Now) -> bool:
         """Puts back a bundle that never started, unless the rest of its region needs it where it was."""
-        subtask = bundle[0].subtask
-        if (
-            self._wide
-            and self._layout.is_operator(subtask)
-            and self._layout.started_with(subtask)[0] in self._wide
+        subtask, layout = bundle[0].subtask, self._layout
+        if layout.is_operator(subtask) and (
+            layout.plan.streaming or (self._wide and layout.started_with(subtask)[0] in self._wide)
         ):
             return False
         self._graph.transition_tasks(bundle, TaskState.SCHEDULED, now.wall)
@@ -133,7 +137,7 @@ class Launcher:
             is_next = bool(region.waiting) and not region.pool.slots and room >= region.size
             room -= region.size * is_next
             region.pool.declare(region.size if is_next else 0)
-        spare = sum(1 for region in regions if not region.waiting for _ in region.pool.idle())
+        spare = sum(1 for pool in self._unused_pools() for _ in pool.idle())
         self.common.declare(max(0, min(max(0, len(self._line) - spare) + self.common.in_use, room)))
 
     def release_outgrown(self, now: Now) -> None:
@@ -159,16 +163,19 @@ class Launcher:
 
     def release_idle(self, done: bool, now: Now) -> None:
         assembling = any(region.waiting for region in self._wide.values())
-        unused = [region.pool for region in self._wide.values() if not region.waiting]
+        unused = self._unused_pools()
         for pool in unused if self._line else [self.common, *unused]:
             pool.release_idle(0 if done or assembling else IDLE_SECONDS, now)
+
+    def _unused_pools(self) -> list[SlotPool]:
+        return [*self.lent, *(region.pool for region in self._wide.values() if not region.waiting)]
 
     def _launch_wide(self, region: _WideRegion, now: Now) -> None:
         idle = sorted(region.pool.idle(), key=lambda slot: slot.id)
         if len(idle) == region.size:
             bundles, region.waiting = list(region.waiting.values()), {}
-            self._deploy(list(zip(idle, bundles, strict=True)), {}, now)
-        elif len(region.pool.slots) != region.size or not all(map(_will_stay, region.pool.slots.values())):
+            self.deploy(list(zip(idle, bundles, strict=True)), {}, now)
+        elif len(region.pool.slots) != region.size or not all(map(will_stay, region.pool.slots.values())):
             # The core grants all of them again, and only once none is left.
             region.pool.release_idle(0, now)
 
@@ -186,7 +193,7 @@ class Launcher:
             if (slot := self._best_slot(subtask)) is None:
                 break
             del self._line[subtask]
-            self._deploy([(slot, bundle)], inputs, now)
+            self.deploy([(slot, bundle)], inputs, now)
         return []
 
     def _without_input(self) -> list[int]:
@@ -207,7 +214,7 @@ class Launcher:
         return inputs
 
     def _best_slot(self, subtask: int) -> Slot | None:
-        pools = [self.common, *(region.pool for region in self._wide.values() if not region.waiting)]
+        pools = [self.common, *self._unused_pools()]
         idle = list(islice(chain.from_iterable(pool.idle() for pool in pools), _SLOTS_RANKED))
         if len(idle) < 2 or not self._layout.is_operator(subtask):
             return idle[0] if idle else None
@@ -219,7 +226,7 @@ class Launcher:
             key=lambda slot: score(slot.node, slot.gateway.instance.registration.location.host, preferred),
         )
 
-    def _deploy(self, placed: Sequence[tuple[Slot, Bundle]], inputs: dict[Group, Located], now: Now) -> None:
+    def deploy(self, placed: Sequence[tuple[Slot, Bundle]], inputs: dict[Group, Located], now: Now) -> None:
         places = {each.subtask: (each.attempt, slot.gateway) for slot, bundle in placed for each in bundle}
         topology = self._layout.topology
         for slot, bundle in placed:
@@ -251,10 +258,10 @@ class Launcher:
     def _wide_region(self, first: int) -> _WideRegion:
         if first not in self._wide:
             size = len(share_slots(self._layout.topology, self._layout.started_with(first)))
-            self._wide[first] = _WideRegion(self._new_pool(first + 1, size), size, {})
+            self._wide[first] = _WideRegion(self.new_pool(first + 1, size), size, {})
         return self._wide[first]
 
-    def _new_pool(self, number: int, gang: int) -> SlotPool:
+    def new_pool(self, number: int, gang: int) -> SlotPool:
         plan = self._layout.prepare.plan
         plan = replace(plan, label=replace(plan.label, gang=gang, throttle=0)) if gang else plan
         source = self._holdings.source_for(f"region-{number}" if gang else "tasks", plan, grows=False)
@@ -263,7 +270,7 @@ class Launcher:
         return pool
 
 
-def _will_stay(slot: Slot) -> bool:
+def will_stay(slot: Slot) -> bool:
     return (
         slot.state is not SlotState.RELEASING
         and slot.allocation is not None

@@ -18,11 +18,15 @@ class Layout:
         widths = [len(chain.plan.subtasks) for chain in self.chains]
         self.topology = Topology(widths, graph.plan.edges, [0] * len(widths))
         for vertex in self.topology.order:
-            if self.has_producers(vertex) and (parallelism := self.plan.parallelism[vertex]):
+            if (
+                not self.plan.streaming
+                and self.has_producers(vertex)
+                and (parallelism := self.plan.parallelism[vertex])
+            ):
                 self.open(vertex, parallelism)
         self.prepare.open(1)
         self.commit.open(1)
-        self.regions = Regions(self.topology)
+        self.regions = Regions(self.topology, merge=not self.plan.streaming)
         self.strategy = strategy_named(graph.plan.strategy, self.topology, self.regions)
         self._eager = graph.plan.strategy is Strategy.EAGER
 

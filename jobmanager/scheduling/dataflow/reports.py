@@ -44,14 +44,20 @@ class BundleReports:
 
     def started(self, slot: Slot, attempts: Attempts, at: float) -> None:
         bundle = [each for each in self.meant_by(slot, attempts) if each.state is TaskState.DEPLOYING]
-        self._graph.transition_tasks(bundle, TaskState.RUNNING, at)
+        if bundle:
+            restores = self._descriptors.restores_state(bundle)
+            self._graph.transition_tasks(
+                bundle, TaskState.INITIALIZING if restores else TaskState.RUNNING, at
+            )
 
     def returned(self, slot: Slot, attempts: Attempts, now: Now) -> None:
         self.take_back(slot, self.meant_by(slot, attempts), now)
         slot.pool.refile(slot, now)
 
     def take_back(self, slot: Slot, batch: Sequence[Execution], now: Now) -> None:
-        if not batch or TaskState.RUNNING in batch[0].timestamps:
+        if not batch or not batch[0].timestamps.keys().isdisjoint(
+            (TaskState.INITIALIZING, TaskState.RUNNING)
+        ):
             self.lose(slot, batch, "it no longer has the task", now)
             return
         Deployer.unassign(slot, batch)
@@ -91,7 +97,11 @@ class BundleReports:
         for execution, result in zip(bundle, report.subtasks, strict=True):
             produced = Produced(execution.attempt, slot.gateway.instance.id, result.sizes, result.committable)
             if execution is bundle[0]:
-                produced.collected, produced.splits = end.detail.blob, report.splits
+                produced.collected, produced.splits, produced.start = (
+                    end.detail.blob,
+                    report.splits,
+                    report.start,
+                )
             failover.ended[execution.subtask] = execution
             failover.ledger.record(execution, end, True, encode(produced))
             failover.ledger.when_safe(partial(self._on_result, execution, slot.node, produced))

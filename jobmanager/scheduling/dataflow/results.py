@@ -12,7 +12,7 @@ from jobmanager.execution.topology import Exchange, Group, Topology
 from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.gateway import Gateway, ReleasePartitions
-from slotyard.runner.deployment import Producers, Split, encode
+from slotyard.runner.deployment import Producers, Split, Start, encode
 
 
 class Produced(msgspec.Struct, omit_defaults=True):
@@ -26,6 +26,7 @@ class Produced(msgspec.Struct, omit_defaults=True):
     collected: str = ""
     """A blob's name."""
     splits: dict[int, list[Split]] = {}
+    start: Start | None = None
 
     @staticmethod
     def decode(value: bytes) -> "Produced":

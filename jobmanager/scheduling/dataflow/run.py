@@ -30,6 +30,9 @@ CLEAN_UP_SECONDS: Final = 300.0
 
 
 class DataflowRun:
+    _descriptors_type = Descriptors
+    _failover_type = RegionFailover
+
     def __init__(
         self, graph: ExecutionGraph, holdings: Holdings, stop: Callable[[JobState, str, Now], None]
     ) -> None:
@@ -41,9 +44,9 @@ class DataflowRun:
         self._results = results = Results(graph.id, layout.topology, holdings.context)
         self._splits = SplitCoordinator()
         self._adaptive = AdaptiveBatch(layout, results, self._splits)
-        descriptors = Descriptors(graph, layout, results, self._splits)
+        self._descriptors = descriptors = self._descriptors_type(graph, layout, results, self._splits)
         self._launcher = launcher = Launcher(graph, layout, results, descriptors, holdings)
-        self._failover = RegionFailover(graph, layout, results, launcher, holdings, stop)
+        self._failover = self._failover_type(graph, layout, results, launcher, holdings, stop)
         self._reports = BundleReports(graph, launcher, self._failover, descriptors, self._on_result)
         self._all_told_to_stop = False
         self._cleaning_since: float | None = None
@@ -77,10 +80,8 @@ class DataflowRun:
         by_subtask: defaultdict[int, list[EndedAttempt]] = defaultdict(list)
         for attempt in stored.attempts:
             by_subtask[attempt.subtask].append(attempt)
-        for subtask in sorted(
-            filter(self._layout.is_operator, by_subtask), key=self._layout.topology.rank_of
-        ):
-            self._restore_subtask(by_subtask.pop(subtask), now)
+        operators = self._layout.topology.in_order(filter(self._layout.is_operator, by_subtask))
+        self._restore_operators([by_subtask.pop(subtask) for subtask in operators], now)
         for attempts in by_subtask.values():
             self._restore_subtask(attempts, now)
 
@@ -119,7 +120,7 @@ class DataflowRun:
         self._failover.reconsider(now)
         if self._graph.stopping:
             self._wind_down(now)
-        self._launcher.declare()
+        self._declare(now)
 
     def advance(self, now: Now) -> None:
         if self._holdings.recovering:
@@ -128,7 +129,7 @@ class DataflowRun:
             self._failover.last_break = "a node was lost, with some of its input or of its region"
             self._failover.restart(stuck, 0, now)
         self._launcher.release_idle(self.done, now)
-        self._launcher.declare()
+        self._declare(now)
 
     def why_held_up(self) -> Explanation | None:
         if node := self._launcher.awaited_node:
@@ -151,6 +152,13 @@ class DataflowRun:
         if self._graph.stopping and _has_finished(self._layout.commit):
             self._failover.remark("its output had been committed by then, and stays")
         return JobState.FINISHED, ""
+
+    def _declare(self, now: Now) -> None:
+        self._launcher.declare()
+
+    def _restore_operators(self, attempts: Sequence[Sequence[EndedAttempt]], now: Now) -> None:
+        for of_one_subtask in attempts:
+            self._restore_subtask(of_one_subtask, now)
 
     def _restore_subtask(self, attempts: Sequence[EndedAttempt], now: Now) -> None:
         last = attempts[-1]

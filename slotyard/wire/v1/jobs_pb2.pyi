@@ -295,6 +295,7 @@ class Dataflow(google.protobuf.message.Message):
     MIN_PARALLELISM_FIELD_NUMBER: builtins.int
     MAX_PARALLELISM_FIELD_NUMBER: builtins.int
     BYTES_PER_TASK_FIELD_NUMBER: builtins.int
+    STREAMING_FIELD_NUMBER: builtins.int
     code: builtins.bytes
     """Opaque: tells a runner how to load the operators."""
     min_parallelism: builtins.int
@@ -314,6 +315,13 @@ class Dataflow(google.protobuf.message.Message):
     def restart(self) -> global___Restart:
         """Unset: as many restarts as `slot.ending.retries`, with no delay."""
 
+    @property
+    def streaming(self) -> global___Streaming:
+        """Set for a streaming dataflow, whose edges are all pipelined. Its parallelism is `slot.throttle` (0: the
+        cluster chooses), and applies to each vertex that has none of its own. The scheduler "adaptive" runs it
+        with fewer slots too, down to `min_parallelism`.
+        """
+
     def __init__(
         self,
         *,
@@ -324,11 +332,41 @@ class Dataflow(google.protobuf.message.Message):
         min_parallelism: builtins.int = ...,
         max_parallelism: builtins.int = ...,
         bytes_per_task: builtins.int = ...,
+        streaming: global___Streaming | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["restart", b"restart", "slot", b"slot"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "bytes_per_task", b"bytes_per_task", "code", b"code", "max_parallelism", b"max_parallelism", "min_parallelism", b"min_parallelism", "restart", b"restart", "slot", b"slot"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["restart", b"restart", "slot", b"slot", "streaming", b"streaming"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["blobs", b"blobs", "bytes_per_task", b"bytes_per_task", "code", b"code", "max_parallelism", b"max_parallelism", "min_parallelism", b"min_parallelism", "restart", b"restart", "slot", b"slot", "streaming", b"streaming"]) -> None: ...
 
 global___Dataflow = Dataflow
+
+@typing.final
+class Streaming(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CHECKPOINT_INTERVAL_FIELD_NUMBER: builtins.int
+    CHECKPOINT_TIMEOUT_FIELD_NUMBER: builtins.int
+    RESUME_FIELD_NUMBER: builtins.int
+    resume: builtins.bytes
+    """Opaque: the checkpoint to start from. RetryJob sets it."""
+    @property
+    def checkpoint_interval(self) -> google.protobuf.duration_pb2.Duration:
+        """Unset or zero: a checkpoint is taken only to rescale, for a savepoint, and at the end."""
+
+    @property
+    def checkpoint_timeout(self) -> google.protobuf.duration_pb2.Duration:
+        """Unset: 10 minutes."""
+
+    def __init__(
+        self,
+        *,
+        checkpoint_interval: google.protobuf.duration_pb2.Duration | None = ...,
+        checkpoint_timeout: google.protobuf.duration_pb2.Duration | None = ...,
+        resume: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["checkpoint_interval", b"checkpoint_interval", "checkpoint_timeout", b"checkpoint_timeout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["checkpoint_interval", b"checkpoint_interval", "checkpoint_timeout", b"checkpoint_timeout", "resume", b"resume"]) -> None: ...
+
+global___Streaming = Streaming
 
 @typing.final
 class Operators(google.protobuf.message.Message):
@@ -1001,6 +1039,7 @@ class JobStatus(google.protobuf.message.Message):
     VERTICES_FIELD_NUMBER: builtins.int
     WAITING_FOR_FIELD_NUMBER: builtins.int
     RESTARTS_FIELD_NUMBER: builtins.int
+    STREAM_FIELD_NUMBER: builtins.int
     id: builtins.int
     name: builtins.str
     user: builtins.str
@@ -1070,6 +1109,10 @@ class JobStatus(google.protobuf.message.Message):
     def waiting_for(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """The jobs that it still waits for."""
 
+    @property
+    def stream(self) -> global___StreamStatus:
+        """Set for a streaming dataflow."""
+
     def __init__(
         self,
         *,
@@ -1103,11 +1146,176 @@ class JobStatus(google.protobuf.message.Message):
         vertices: collections.abc.Iterable[global___VertexStatus] | None = ...,
         waiting_for: collections.abc.Iterable[builtins.int] | None = ...,
         restarts: builtins.int = ...,
+        stream: global___StreamStatus | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["resources", b"resources", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "kind", b"kind", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "multiplier", b"multiplier", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "restarts", b"restarts", "retry_of", b"retry_of", "state", b"state", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user", "vertices", b"vertices", "waiting_for", b"waiting_for"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["resources", b"resources", "stream", b"stream", "time_limit", b"time_limit"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["allocations", b"allocations", "application", b"application", "code", b"code", "command", b"command", "directory", b"directory", "error", b"error", "failures", b"failures", "gang", b"gang", "gpu_type", b"gpu_type", "id", b"id", "kind", b"kind", "last_preemption", b"last_preemption", "memory_max", b"memory_max", "multiplier", b"multiplier", "name", b"name", "node_directories", b"node_directories", "parallelism", b"parallelism", "preemptions", b"preemptions", "priority", b"priority", "queue", b"queue", "resources", b"resources", "restarts", b"restarts", "retry_of", b"retry_of", "state", b"state", "stream", b"stream", "tasks", b"tasks", "time_limit", b"time_limit", "timestamps", b"timestamps", "user", b"user", "vertices", b"vertices", "waiting_for", b"waiting_for"]) -> None: ...
 
 global___JobStatus = JobStatus
+
+@typing.final
+class StreamStatus(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SLOTS_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
+    LATE_RECORDS_FIELD_NUMBER: builtins.int
+    BAD_RECORDS_FIELD_NUMBER: builtins.int
+    CHECKPOINTS_FIELD_NUMBER: builtins.int
+    LAST_CHECKPOINT_FIELD_NUMBER: builtins.int
+    RESCALES_FIELD_NUMBER: builtins.int
+    LAST_RESCALE_FIELD_NUMBER: builtins.int
+    RESTORED_FROM_FIELD_NUMBER: builtins.int
+    KEY_GROUPS_FIELD_NUMBER: builtins.int
+    slots: builtins.int
+    """The slots that its operators run in now. JobStatus.parallelism is the most that it may use."""
+    late_records: builtins.int
+    """Since its state began."""
+    bad_records: builtins.int
+    checkpoints: builtins.int
+    """How many have completed, and the latest."""
+    rescales: builtins.int
+    last_rescale: builtins.str
+    """Why it last changed its parallelism."""
+    restored_from: builtins.str
+    """The path of the checkpoint or savepoint that its tasks last started from. Empty: from the beginning."""
+    key_groups: builtins.int
+    """Its parallelism can never be above this. 0 until it has started."""
+    @property
+    def metrics(self) -> global___StreamMetrics:
+        """The sources' records and lag, the lowest watermark and the highest back-pressure. Unset unless it runs."""
+
+    @property
+    def last_checkpoint(self) -> global___Checkpoint: ...
+    def __init__(
+        self,
+        *,
+        slots: builtins.int = ...,
+        metrics: global___StreamMetrics | None = ...,
+        late_records: builtins.int = ...,
+        bad_records: builtins.int = ...,
+        checkpoints: builtins.int = ...,
+        last_checkpoint: global___Checkpoint | None = ...,
+        rescales: builtins.int = ...,
+        last_rescale: builtins.str = ...,
+        restored_from: builtins.str = ...,
+        key_groups: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["last_checkpoint", b"last_checkpoint", "metrics", b"metrics"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["bad_records", b"bad_records", "checkpoints", b"checkpoints", "key_groups", b"key_groups", "last_checkpoint", b"last_checkpoint", "last_rescale", b"last_rescale", "late_records", b"late_records", "metrics", b"metrics", "rescales", b"rescales", "restored_from", b"restored_from", "slots", b"slots"]) -> None: ...
+
+global___StreamStatus = StreamStatus
+
+@typing.final
+class StreamMetrics(google.protobuf.message.Message):
+    """As of the last second or so."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    RECORDS_PER_SECOND_FIELD_NUMBER: builtins.int
+    WATERMARK_FIELD_NUMBER: builtins.int
+    BACK_PRESSURE_FIELD_NUMBER: builtins.int
+    LAG_FIELD_NUMBER: builtins.int
+    records_per_second: builtins.float
+    watermark: builtins.float
+    """Event time, in seconds since 1970."""
+    back_pressure: builtins.float
+    """The fraction of the time that a task waited for its consumers."""
+    lag: builtins.int
+    """Records, or for files bytes, that the sources know of and have not read."""
+    def __init__(
+        self,
+        *,
+        records_per_second: builtins.float = ...,
+        watermark: builtins.float | None = ...,
+        back_pressure: builtins.float = ...,
+        lag: builtins.int | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["_lag", b"_lag", "_watermark", b"_watermark", "lag", b"lag", "watermark", b"watermark"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["_lag", b"_lag", "_watermark", b"_watermark", "back_pressure", b"back_pressure", "lag", b"lag", "records_per_second", b"records_per_second", "watermark", b"watermark"]) -> None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_lag", b"_lag"]) -> typing.Literal["lag"] | None: ...
+    @typing.overload
+    def WhichOneof(self, oneof_group: typing.Literal["_watermark", b"_watermark"]) -> typing.Literal["watermark"] | None: ...
+
+global___StreamMetrics = StreamMetrics
+
+@typing.final
+class Checkpoint(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    PATH_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    COMPLETED_FIELD_NUMBER: builtins.int
+    DURATION_FIELD_NUMBER: builtins.int
+    AGE_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    path: builtins.str
+    size: builtins.int
+    @property
+    def completed(self) -> google.protobuf.timestamp_pb2.Timestamp: ...
+    @property
+    def duration(self) -> google.protobuf.duration_pb2.Duration: ...
+    @property
+    def age(self) -> google.protobuf.duration_pb2.Duration:
+        """By the JobManager's clock, while the job runs."""
+
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        path: builtins.str = ...,
+        size: builtins.int = ...,
+        completed: google.protobuf.timestamp_pb2.Timestamp | None = ...,
+        duration: google.protobuf.duration_pb2.Duration | None = ...,
+        age: google.protobuf.duration_pb2.Duration | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["age", b"age", "completed", b"completed", "duration", b"duration"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["age", b"age", "completed", b"completed", "duration", b"duration", "id", b"id", "path", b"path", "size", b"size"]) -> None: ...
+
+global___Checkpoint = Checkpoint
+
+@typing.final
+class SavepointJobRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ID_FIELD_NUMBER: builtins.int
+    DIRECTORY_FIELD_NUMBER: builtins.int
+    STOP_FIELD_NUMBER: builtins.int
+    id: builtins.int
+    directory: builtins.str
+    """An absolute path that all of the job's nodes share. The savepoint is a new directory inside it."""
+    stop: builtins.bool
+    """End the job as FINISHED at the savepoint, with its output committed up to there."""
+    def __init__(
+        self,
+        *,
+        id: builtins.int = ...,
+        directory: builtins.str = ...,
+        stop: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["directory", b"directory", "id", b"id", "stop", b"stop"]) -> None: ...
+
+global___SavepointJobRequest = SavepointJobRequest
+
+@typing.final
+class SavepointJobResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    PATH_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    path: builtins.str
+    size: builtins.int
+    def __init__(
+        self,
+        *,
+        path: builtins.str = ...,
+        size: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["path", b"path", "size", b"size"]) -> None: ...
+
+global___SavepointJobResponse = SavepointJobResponse
 
 @typing.final
 class VertexStatus(google.protobuf.message.Message):
@@ -1133,6 +1341,7 @@ class VertexStatus(google.protobuf.message.Message):
     TASKS_FIELD_NUMBER: builtins.int
     COMMAND_FIELD_NUMBER: builtins.int
     RESOURCES_FIELD_NUMBER: builtins.int
+    METRICS_FIELD_NUMBER: builtins.int
     name: builtins.str
     @property
     def tasks(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
@@ -1144,6 +1353,10 @@ class VertexStatus(google.protobuf.message.Message):
 
     @property
     def resources(self) -> global___Resources: ...
+    @property
+    def metrics(self) -> global___StreamMetrics:
+        """For a running chain of a streaming dataflow."""
+
     def __init__(
         self,
         *,
@@ -1151,9 +1364,10 @@ class VertexStatus(google.protobuf.message.Message):
         tasks: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
         command: collections.abc.Iterable[builtins.str] | None = ...,
         resources: global___Resources | None = ...,
+        metrics: global___StreamMetrics | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["resources", b"resources"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["command", b"command", "name", b"name", "resources", b"resources", "tasks", b"tasks"]) -> None: ...
+    def HasField(self, field_name: typing.Literal["metrics", b"metrics", "resources", b"resources"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["command", b"command", "metrics", b"metrics", "name", b"name", "resources", b"resources", "tasks", b"tasks"]) -> None: ...
 
 global___VertexStatus = VertexStatus
 
@@ -1527,7 +1741,9 @@ class ResizeJobRequest(google.protobuf.message.Message):
     VERTEX_FIELD_NUMBER: builtins.int
     id: builtins.int
     parallelism: builtins.int
-    """The most slots that an array or Executor may use. Surplus slots go back as their tasks end."""
+    """The most slots that an array or Executor may use. Surplus slots go back as their tasks end. A streaming
+    dataflow rescales to it.
+    """
     wait: builtins.bool
     """Return only once every allocation has its new size or has refused it, and no slot is surplus."""
     vertex: builtins.str

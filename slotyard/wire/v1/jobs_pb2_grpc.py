@@ -80,6 +80,11 @@ class JobsStub(object):
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.SerializeToString,
                 response_deserializer=slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.FromString,
                 _registered_method=True)
+        self.SavepointJob = channel.unary_unary(
+                '/slotyard.v1.Jobs/SavepointJob',
+                request_serializer=slotyard_dot_v1_dot_jobs__pb2.SavepointJobRequest.SerializeToString,
+                response_deserializer=slotyard_dot_v1_dot_jobs__pb2.SavepointJobResponse.FromString,
+                _registered_method=True)
         self.ExplainJob = channel.unary_unary(
                 '/slotyard.v1.Jobs/ExplainJob',
                 request_serializer=slotyard_dot_v1_dot_jobs__pb2.GetJobRequest.SerializeToString,
@@ -156,7 +161,8 @@ class JobsServicer(object):
         raise NotImplementedError('Method not implemented!')
 
     def RetryJob(self, request, context):
-        """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole.
+        """Submits the failed and cancelled tasks of an ended job as a new job. A batch dataflow runs again whole,
+        and a streaming one from its last checkpoint.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -165,6 +171,14 @@ class JobsServicer(object):
     def ResizeJob(self, request, context):
         """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
         admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SavepointJob(self, request, context):
+        """Has a streaming dataflow write its state to a directory, and returns once that is whole. If the call is
+        cut off, the savepoint may still be taken.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -246,6 +260,11 @@ def add_JobsServicer_to_server(servicer, server):
                     servicer.ResizeJob,
                     request_deserializer=slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.FromString,
                     response_serializer=slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.SerializeToString,
+            ),
+            'SavepointJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.SavepointJob,
+                    request_deserializer=slotyard_dot_v1_dot_jobs__pb2.SavepointJobRequest.FromString,
+                    response_serializer=slotyard_dot_v1_dot_jobs__pb2.SavepointJobResponse.SerializeToString,
             ),
             'ExplainJob': grpc.unary_unary_rpc_method_handler(
                     servicer.ExplainJob,
@@ -512,6 +531,33 @@ class Jobs(object):
             '/slotyard.v1.Jobs/ResizeJob',
             slotyard_dot_v1_dot_jobs__pb2.ResizeJobRequest.SerializeToString,
             slotyard_dot_v1_dot_jobs__pb2.ResizeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SavepointJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/slotyard.v1.Jobs/SavepointJob',
+            slotyard_dot_v1_dot_jobs__pb2.SavepointJobRequest.SerializeToString,
+            slotyard_dot_v1_dot_jobs__pb2.SavepointJobResponse.FromString,
             options,
             channel_credentials,
             insecure,

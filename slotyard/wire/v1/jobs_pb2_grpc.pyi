@@ -81,7 +81,9 @@ class JobsStub:
         slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         slotyard.wire.v1.jobs_pb2.SubmitJobResponse,
     ]
-    """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
+    """Submits the failed and cancelled tasks of an ended job as a new job. A batch dataflow runs again whole,
+    and a streaming one from its last checkpoint.
+    """
 
     ResizeJob: grpc.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
@@ -89,6 +91,14 @@ class JobsStub:
     ]
     """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
     admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+    """
+
+    SavepointJob: grpc.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.SavepointJobRequest,
+        slotyard.wire.v1.jobs_pb2.SavepointJobResponse,
+    ]
+    """Has a streaming dataflow write its state to a directory, and returns once that is whole. If the call is
+    cut off, the savepoint may still be taken.
     """
 
     ExplainJob: grpc.UnaryUnaryMultiCallable[
@@ -166,7 +176,9 @@ class JobsAsyncStub:
         slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         slotyard.wire.v1.jobs_pb2.SubmitJobResponse,
     ]
-    """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
+    """Submits the failed and cancelled tasks of an ended job as a new job. A batch dataflow runs again whole,
+    and a streaming one from its last checkpoint.
+    """
 
     ResizeJob: grpc.aio.UnaryUnaryMultiCallable[
         slotyard.wire.v1.jobs_pb2.ResizeJobRequest,
@@ -174,6 +186,14 @@ class JobsAsyncStub:
     ]
     """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
     admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+    """
+
+    SavepointJob: grpc.aio.UnaryUnaryMultiCallable[
+        slotyard.wire.v1.jobs_pb2.SavepointJobRequest,
+        slotyard.wire.v1.jobs_pb2.SavepointJobResponse,
+    ]
+    """Has a streaming dataflow write its state to a directory, and returns once that is whole. If the call is
+    cut off, the savepoint may still be taken.
     """
 
     ExplainJob: grpc.aio.UnaryUnaryMultiCallable[
@@ -267,7 +287,9 @@ class JobsServicer(metaclass=abc.ABCMeta):
         request: slotyard.wire.v1.jobs_pb2.RetryJobRequest,
         context: _ServicerContext,
     ) -> typing.Union[slotyard.wire.v1.jobs_pb2.SubmitJobResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.SubmitJobResponse]]:
-        """Submits the failed and cancelled tasks of an ended job as a new job. A dataflow runs again whole."""
+        """Submits the failed and cancelled tasks of an ended job as a new job. A batch dataflow runs again whole,
+        and a streaming one from its last checkpoint.
+        """
 
     @abc.abstractmethod
     def ResizeJob(
@@ -277,6 +299,16 @@ class JobsServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[slotyard.wire.v1.jobs_pb2.ResizeResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.ResizeResponse]]:
         """Changes what a job's tasks hold, how many run at once, or their time limit, while they run. It is
         admitted whole, and in the journal, or refused with FAILED_PRECONDITION.
+        """
+
+    @abc.abstractmethod
+    def SavepointJob(
+        self,
+        request: slotyard.wire.v1.jobs_pb2.SavepointJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[slotyard.wire.v1.jobs_pb2.SavepointJobResponse, collections.abc.Awaitable[slotyard.wire.v1.jobs_pb2.SavepointJobResponse]]:
+        """Has a streaming dataflow write its state to a directory, and returns once that is whole. If the call is
+        cut off, the savepoint may still be taken.
         """
 
     @abc.abstractmethod

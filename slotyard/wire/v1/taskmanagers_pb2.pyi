@@ -239,6 +239,7 @@ class ReportItem(google.protobuf.message.Message):
     SLOT_RESIZED_FIELD_NUMBER: builtins.int
     MEMORY_SHORT_FIELD_NUMBER: builtins.int
     FOREIGN_GPUS_FIELD_NUMBER: builtins.int
+    SLOT_EVENT_FIELD_NUMBER: builtins.int
     freed: builtins.int
     """A slot whose processes have all ended."""
     account_complete: builtins.bool
@@ -269,6 +270,8 @@ class ReportItem(google.protobuf.message.Message):
     def memory_short(self) -> global___MemoryShort: ...
     @property
     def foreign_gpus(self) -> global___ForeignGpus: ...
+    @property
+    def slot_event(self) -> global___SlotEvent: ...
     def __init__(
         self,
         *,
@@ -284,12 +287,40 @@ class ReportItem(google.protobuf.message.Message):
         slot_resized: global___SlotResized | None = ...,
         memory_short: global___MemoryShort | None = ...,
         foreign_gpus: global___ForeignGpus | None = ...,
+        slot_event: global___SlotEvent | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_resized", b"slot_resized"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_resized", b"slot_resized"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased", "slot_resized", "memory_short", "foreign_gpus"] | None: ...
+    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased", "slot_resized", "memory_short", "foreign_gpus", "slot_event"] | None: ...
 
 global___ReportItem = ReportItem
+
+@typing.final
+class SlotEvent(google.protobuf.message.Message):
+    """Passes between the JobManager and the runner of a streaming dataflow, in order. It is dropped if the node is
+    not connected, or the runner is gone.
+    """
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ALLOCATION_FIELD_NUMBER: builtins.int
+    ATTEMPT_FIELD_NUMBER: builtins.int
+    DATA_FIELD_NUMBER: builtins.int
+    allocation: builtins.int
+    attempt: builtins.int
+    """That of the slot's task."""
+    data: builtins.bytes
+    """Opaque to the TaskManager."""
+    def __init__(
+        self,
+        *,
+        allocation: builtins.int = ...,
+        attempt: builtins.int = ...,
+        data: builtins.bytes = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["allocation", b"allocation", "attempt", b"attempt", "data", b"data"]) -> None: ...
+
+global___SlotEvent = SlotEvent
 
 @typing.final
 class SlotResized(google.protobuf.message.Message):
@@ -564,6 +595,7 @@ class Instruction(google.protobuf.message.Message):
     SET_TIME_LIMIT_FIELD_NUMBER: builtins.int
     PEER_FIELD_NUMBER: builtins.int
     RELEASE_PARTITIONS_FIELD_NUMBER: builtins.int
+    SLOT_EVENT_FIELD_NUMBER: builtins.int
     free_slot: builtins.int
     """Ends the slot's processes, and is answered with `freed`."""
     forget_job: builtins.int
@@ -588,6 +620,8 @@ class Instruction(google.protobuf.message.Message):
 
     @property
     def release_partitions(self) -> global___ReleasePartitions: ...
+    @property
+    def slot_event(self) -> global___SlotEvent: ...
     def __init__(
         self,
         *,
@@ -601,10 +635,11 @@ class Instruction(google.protobuf.message.Message):
         set_time_limit: global___SetTimeLimit | None = ...,
         peer: global___Location | None = ...,
         release_partitions: global___ReleasePartitions | None = ...,
+        slot_event: global___SlotEvent | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "submit_tasks", b"submit_tasks"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port", "resize_slot", "set_time_limit", "peer", "release_partitions"] | None: ...
+    def HasField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "slot_event", b"slot_event", "submit_tasks", b"submit_tasks"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["cancel_tasks", b"cancel_tasks", "fetch_logs", b"fetch_logs", "forget_job", b"forget_job", "free_slot", b"free_slot", "item", b"item", "lease_port", b"lease_port", "peer", b"peer", "release_partitions", b"release_partitions", "resize_slot", b"resize_slot", "set_time_limit", b"set_time_limit", "slot_event", b"slot_event", "submit_tasks", b"submit_tasks"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["submit_tasks", "cancel_tasks", "free_slot", "fetch_logs", "forget_job", "lease_port", "resize_slot", "set_time_limit", "peer", "release_partitions", "slot_event"] | None: ...
 
 global___Instruction = Instruction
 

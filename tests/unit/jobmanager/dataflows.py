@@ -18,7 +18,17 @@ PATTERNS = {">": pb.Edge.PATTERN_POINTWISE, "*": pb.Edge.PATTERN_ALL_TO_ALL, "!"
 _tokens = count()
 
 
-def dataflow(widths, edges="", pipelined=False, retries=0, restart=None, bounds=None, slot=(), **options):
+def dataflow(
+    widths,
+    edges="",
+    pipelined=False,
+    retries=0,
+    restart=None,
+    bounds=None,
+    slot=(),
+    streaming=None,
+    **options,
+):
     """Edges are as in "0*1 1>2": > is forward, * all-to-all and ! broadcast."""
     slot = pb.Vertex(calls=pb.PythonCalls(dataflow=True), ending=pb.Ending(retries=retries), **dict(slot))
     spec = pb.JobSpec(
@@ -32,7 +42,7 @@ def dataflow(widths, edges="", pipelined=False, retries=0, restart=None, bounds=
             )
             for producer, pattern, consumer in edges.split()
         ],
-        dataflow=pb.Dataflow(slot=slot, code=b"code", restart=restart, **(bounds or {})),
+        dataflow=pb.Dataflow(slot=slot, code=b"code", restart=restart, streaming=streaming, **(bounds or {})),
         **options,
     )
     return plan_new(spec, "ann")

@@ -1,0 +1,1 @@
+"""Runs a streaming dataflow: rounds of tasks that start together, checkpoints, and rescaling."""

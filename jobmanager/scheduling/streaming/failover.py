@@ -1,0 +1,66 @@
+"""Restarts a whole streaming job from its last checkpoint. Its bounds count from that checkpoint too."""
+
+from collections import Counter
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Final
+
+from jobmanager.execution.attempt import Detail, Execution
+from jobmanager.scheduling.dataflow.failover import NOT_ITS_FAULT, RegionFailover
+from jobmanager.scheduling.events import Now
+from jobmanager.scheduling.ledger import End
+from slotyard import limits
+from slotyard.attempt_id import LAST_ATTEMPT, attempt_number
+from slotyard.runner.deployment import Failure
+from slotyard.states import Reason
+
+_RESTARTS: Final[dict[str, int]] = {Reason.EXCEPTION: 3, Reason.INPUT_LOST: 3, Reason.TIME_LIMIT: 0}
+_OTHER_RESTARTS: Final = 10
+"""Unless its user chose a strategy, a job gives up after this many with no checkpoint between them."""
+
+
+class StreamFailover(RegionFailover):
+    @cached_property
+    def strikes(self) -> Counter[str]:
+        """By reason, the restarts since the last checkpoint."""
+        return Counter()
+
+    def fail_round(self, execution: Execution, message: str, now: Now) -> None:
+        """For a failure that ends no task by itself."""
+        end = End(Detail(Reason.EXCEPTION, message), "", None, now.wall)
+        self.last_break = message
+        if (delay := self._charge(execution, end, Failure(), now)) is None:
+            self._give_up(execution, end, now)
+        else:
+            self.restart([execution.subtask], delay, now)
+
+    def _relaunch(self, operators: Sequence[int], now: Now) -> None:
+        """The next round is made when its width is known."""
+
+    def _charge(self, culprit: Execution, end: End, failure: Failure, now: Now) -> float | None:
+        reason = end.detail.reason
+        if not self._layout.is_operator(culprit.subtask):
+            # What prepare raises is a mistake in the flow, so it gets no strike and no default restart.
+            self.strikes[reason] += (
+                reason != Reason.EXCEPTION or culprit.subtask not in self._layout.prepare.subtasks
+            )
+            return super()._charge(culprit, end, failure, now)
+        if self._graph.stream.ending.is_final:
+            return 0  # All that is left is the commit, which has a task of its own.
+        if attempt_number(culprit.attempt) >= LAST_ATTEMPT - 1:
+            return None
+        self.strikes[reason] += 1
+        if reason == Reason.NODE_LOST:
+            culprit.losses = self.strikes[reason]
+            return 0 if culprit.losses < limits.NODE_LOSSES else None
+        if reason not in NOT_ITS_FAULT:
+            return self._count_failure(end)
+        self._suspect(culprit, end, failure, now)
+        return 0 if self.strikes[reason] < limits.PREEMPTIONS else None
+
+    def _count_failure(self, end: End) -> float | None:
+        streaming, reason = self._layout.plan.streaming, end.detail.reason
+        assert streaming
+        is_hopeless = not 0 < self.strikes[reason] <= _RESTARTS.get(reason, _OTHER_RESTARTS)
+        delay = super()._count_failure(end)
+        return None if is_hopeless and not streaming.own_restarts else delay
