@@ -100,7 +100,8 @@ async def take_savepoint(runtime: Runtime, request: pb.SavepointJobRequest) -> p
             else ""
         )
         raise Refused(
-            f"job {request.id} cannot take a savepoint: {why if job else f'it has ended as {summary.state}'}{way_out}"
+            f"job {request.id} cannot take a savepoint: "
+            f"{why if job else f'it has ended as {summary.state}'}{way_out}"
         )
     waiting, savepoint = job.stream.coordinator.savepoints, Savepoint(request.directory, request.stop)
     if len(waiting) >= _WAITING_SAVEPOINTS:

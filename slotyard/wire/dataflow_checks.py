@@ -37,6 +37,18 @@ def check_dataflow(spec: pb.JobSpec) -> None:
     _check_widths(spec)
     if dataflow.HasField("restart"):
         _check_restart(dataflow.restart)
+    if dataflow.HasField("streaming"):
+        _check_streaming(dataflow)
+
+
+def _check_streaming(dataflow: pb.Dataflow) -> None:
+    _check_range("parallelism", dataflow.slot.throttle, limits.PARALLELISM)
+    for name in ("checkpoint_interval", "checkpoint_timeout"):
+        if not 0 <= seconds_of(getattr(dataflow.streaming, name)) <= limits.DURATION_SECONDS:
+            raise InvalidRequest(f"{name} must be between zero and ten years")
+    _check_range(
+        "the size of the checkpoint to resume from", len(dataflow.streaming.resume), limits.INLINE_BYTES
+    )
 
 
 def _check_operators(vertex: pb.Vertex) -> None:

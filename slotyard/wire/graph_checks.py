@@ -118,6 +118,9 @@ def check_scheduling(spec: pb.JobSpec) -> None:
     """Refuses what could never run."""
     check_choice("scheduler", spec.scheduler, [each.value for each in Scheduler])
     check_choice("strategy", spec.strategy, [each.value for each in Strategy])
+    if spec.dataflow.HasField("streaming"):
+        _check_streaming(spec)
+        return
     scheduler = Scheduler(spec.scheduler or Scheduler.DEFAULT)
     strategy = strategy_for(scheduler, spec.strategy)
     if strategy not in STRATEGIES[scheduler]:
@@ -140,6 +143,21 @@ def check_scheduling(spec: pb.JobSpec) -> None:
                 f"the strategy eager starts every task at once, but {consumer} must wait until {producer} "
                 f"has finished\n{other}choose another strategy, such as {STRATEGIES[scheduler][0]}"
             )
+
+
+def _check_streaming(spec: pb.JobSpec) -> None:
+    if spec.scheduler == Scheduler.ADAPTIVE_BATCH:
+        raise InvalidRequest(
+            "the adaptive-batch scheduler sizes each vertex from its finished inputs, and a stream never "
+            "finishes\nchoose the adaptive scheduler"
+        )
+    if spec.strategy in (Strategy.LAZY_FROM_SOURCES, Strategy.VERTEXWISE):
+        raise InvalidRequest(
+            f"the strategy {spec.strategy} starts a task only once its inputs have finished, and a stream never "
+            "finishes\nleave the strategy out"
+        )
+    if not all(edge.pipelined for edge in spec.edges):
+        raise InvalidRequest("a stream never finishes, so all of its edges must be pipelined")
 
 
 def _check_pipelined(scheduler: Scheduler, strategy: Strategy, fact: str) -> None:

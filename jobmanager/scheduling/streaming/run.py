@@ -133,6 +133,8 @@ class StreamingRun(DataflowRun):
     def advance(self, now: Now) -> None:
         if self._holdings.recovering:
             return
+        for pool in self._launcher.pools:
+            pool.offer_back(False, now)
         self._follow_round(now)
         self._launcher.release_outgrown(now)
         if self._phase is _Phase.WAITING:

@@ -9,17 +9,15 @@ import pytest
 from jobmanager.core.resizing import Change
 from jobmanager.execution.attempt import Detail
 from jobmanager.scheduling.streaming.coordinator import Savepoint
-from tests.queues import config_of
+from tests.core import config
+from tests.queues import queue
 from tests.unit.jobmanager.streams import StreamWorld, stream
 from tests.unit.jobmanager.world import do_one, network_faults, plan, recover_and_finish
 
 SEEDS = range(int(os.environ.get("FAULT_SEEDS", "6")))
 RAISED = Detail("exception", "it raised")
 KILLED = Detail("signal", "it was killed")
-TWO_QUEUES = [
-    {"name": "flows"},
-    {"name": "owner", "resources": {"guaranteed": {"vcore": 3}}, "properties": {"preemption.delay": "1s"}},
-]
+TEAMS = config(queue("flows"), queue("owner", 3, properties={"preemption.delay": "1s"}))
 
 
 @pytest.fixture
@@ -106,7 +104,7 @@ def test_two_streams_never_each_hold_a_part_of_what_they_need(make_world):
 
 
 def test_a_queue_that_takes_back_its_guarantee_shrinks_it_and_it_grows_again(make_world):
-    world = make_world(config=config_of(TWO_QUEUES), a=4)
+    world = make_world(config=TEAMS, a=4)
     job = started(world, stream(4, interval=30, queue="root.flows"), 4)
     owner = world.submit(plan(3, queue="root.owner"))
     world.run_until(lambda: len(world.running(owner)) == 3, seconds=0.25, only=job)
@@ -118,7 +116,7 @@ def test_a_queue_that_takes_back_its_guarantee_shrinks_it_and_it_grows_again(mak
 
 
 def test_one_that_cannot_take_its_checkpoint_loses_the_slots_after_its_grace(make_world):
-    world = make_world(config=config_of(TWO_QUEUES), a=4)
+    world = make_world(config=TEAMS, a=4)
     job = started(world, stream(4, interval=1, queue="root.flows"), 4)
     world.stuck, owner, began = True, world.submit(plan(3, queue="root.owner")), world.now.steady
     world.run_until(lambda: len(world.running(owner)) == 3, seconds=1, only=job)
