@@ -43,7 +43,7 @@ def routes(keys: list[object], count: int) -> list[int]:
 
 
 def _digest(key: object) -> int:
-    rule = _RULES.get(type(key)) or _rule_for(type(key))
+    rule = _RULES.get(type(key)) or _rule_for(cast("type", type(key)))
     return rule(cast("Never", key))
 
 

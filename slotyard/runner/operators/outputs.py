@@ -88,7 +88,7 @@ class Collect(Operator):
 def read_collected(blobs: Iterable[bytes | bytearray]) -> list[object]:
     """The records that `Collect` wrote, in the order of its subtasks."""
     batches: list[tuple[int, list[object]]] = []
-    for blob in map(memoryview, blobs):
+    for blob in (memoryview(each) for each in blobs):
         at = 0
         while at < len(blob):
             index, length, _ = _COLLECTED.unpack_from(blob, at)
