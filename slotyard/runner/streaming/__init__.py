@@ -1,0 +1,1 @@
+"""Runs a streaming dataflow's subtasks: barriers, watermarks, checkpoints and commits."""
