@@ -14,10 +14,12 @@ from slotyard import status
 from slotyard.client import (
     Client,
     Job,
+    noting_savepoint,
     require_finished,
     resize_progress,
     send_resize,
     session_of,
+    take_savepoint,
     time_left,
     wait_request,
 )
@@ -141,6 +143,13 @@ class AsyncJob:
             await asyncio.sleep(pause)
             progress = await asyncio.to_thread(resize_progress, self._job, request)
         return require_granted(self.id, progress, request)
+
+    async def savepoint(self, directory: PathLike, *, stop: bool = False) -> str:
+        path = await asyncio.to_thread(take_savepoint, self._job, directory, stop)
+        if stop:
+            with noting_savepoint(path):
+                await self.wait()
+        return path
 
     async def _ended(self, request: pb.GetJobRequest) -> JobStatus:
         outage = self._session.outage(long=True)

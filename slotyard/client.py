@@ -1,8 +1,10 @@
 """The Client, and the handle of a submitted job."""
 
 import codecs
+import os
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Self
 
 import grpc
@@ -10,7 +12,14 @@ import grpc
 from slotyard import limits, log_lines, status
 from slotyard.command import Command, spec_to_submit
 from slotyard.durations import parse_duration
-from slotyard.errors import InvalidRequest, JobFailed, WaitTimeout, with_keywords
+from slotyard.errors import (
+    ClusterUnavailable,
+    InvalidRequest,
+    JobFailed,
+    SlotyardError,
+    WaitTimeout,
+    with_keywords,
+)
 from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.resizing import Progress, follow, require_granted, resize_request
@@ -25,11 +34,12 @@ from slotyard.status import (
     QueueStatus,
     TaskStatus,
 )
+from slotyard.stream_status import path_from_wire
 from slotyard.wire.access import Access, find_access
 from slotyard.wire.session import RETRY_SECONDS, Session
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import queues_pb2
-from slotyard.wire.values import duration
+from slotyard.wire.values import duration, escape
 
 if TYPE_CHECKING:
     from slotyard.flow.flow import Flow
@@ -173,7 +183,10 @@ class Job:
         self._session.call(self._session.jobs.CancelJob, request)
 
     def retry(self, *, memory: int | str | None = None, time: Duration | None = None) -> "Job":
-        """Submits the failed and cancelled tasks of this ended job as a new job."""
+        """Submits the failed and cancelled tasks of this ended job as a new job.
+
+        A streaming job resumes from its last checkpoint.
+        """
         request = pb.RetryJobRequest(
             id=self.id,
             memory=None if memory is None else parse_size(memory, "memory"),
@@ -200,7 +213,8 @@ class Job:
         Returns the job's allocations once the change is admitted or, with `wait`, once it is in force. Raises
         Refused if it could never fit or, with `wait`, if a node will not take memory that is in use, or the
         job fails or is cancelled first. One that finishes first has no allocations. After a WaitTimeout the
-        resize carries on. `step` names one step of a job file.
+        resize carries on. `step` names one step of a job file. A streaming job rescales to `parallelism`,
+        and `wait` lasts until it runs with all of it.
         """
         request = resize_request(cpus, memory, factor, parallelism, time, step)
         progress = send_resize(self, request)
@@ -209,9 +223,46 @@ class Job:
         progress = follow(progress, lambda: resize_progress(self, request), timeout)
         return require_granted(self.id, progress, request)
 
+    def savepoint(self, directory: PathLike, *, stop: bool = False) -> str:
+        """Saves a streaming job's state in a new directory inside `directory`, and returns that path.
+
+        The job's nodes must share it. With `stop`, the job finishes at the savepoint, and this returns once
+        it has. Raises Refused if no savepoint was taken.
+        """
+        path = take_savepoint(self, directory, stop)
+        if stop:
+            with noting_savepoint(path):
+                self.wait()
+        return path
+
     def _text(self, request: pb.ReadLogsRequest) -> Iterator[str]:
         batches = log_lines.read_logs(self._session, request, whole_lines=False)
         return codecs.iterdecode((piece.data for pieces in batches for piece in pieces), "utf-8", "replace")
+
+
+def take_savepoint(job: Job, directory: PathLike, stop: bool) -> str:
+    if not isinstance(directory, str | os.PathLike) or not os.fspath(directory):
+        raise InvalidRequest(f"a savepoint needs the path of a directory, not {directory!r}")
+    absolute, session = os.path.abspath(os.path.expanduser(os.fsdecode(directory))), job._session
+    request = pb.SavepointJobRequest(id=job.id, directory=escape(absolute), stop=stop)
+    try:
+        # The job's own checkpoint timeout bounds it, and large state takes longer than other calls may.
+        answer = session.call(session.jobs.SavepointJob, request, repeatable=False, timeout=None)
+    except ClusterUnavailable as error:
+        raise ClusterUnavailable(
+            f"{error}\nthe savepoint may have been taken all the same: look in {absolute}"
+        ) from None
+    return path_from_wire(answer.path)
+
+
+@contextmanager
+def noting_savepoint(path: str) -> Iterator[None]:
+    """An error after a savepoint must not lose its path."""
+    try:
+        yield
+    except SlotyardError as error:
+        error.add_note(f"The savepoint is whole, in {path}")
+        raise
 
 
 def send_resize(job: Job, request: pb.ResizeJobRequest) -> Progress:
@@ -219,6 +270,8 @@ def send_resize(job: Job, request: pb.ResizeJobRequest) -> Progress:
     answer = session.call(session.jobs.ResizeJob, request, repeatable=not request.size.HasField("factor"))
     if any(each.refusal for each in answer.allocations):
         return resize_progress(job, request)  # Explaining a refusal takes the job's multiplier.
+    if request.parallelism and (progress := resize_progress(job, request)).stream:
+        return progress  # Its allocations do not tell whether it has rescaled.
     return Progress(list(map(status.allocation_from_wire, answer.allocations)), request.parallelism)
 
 

@@ -11,8 +11,9 @@ from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, Refused, WaitTimeout
 from slotyard.options import Duration, whole_number
 from slotyard.sizes import exact_size, format_size, parse_cpus, parse_number, parse_size
-from slotyard.states import ENDED, JobState
+from slotyard.states import ENDED, JobState, TaskState
 from slotyard.status import Allocation, JobStatus, how_it_ended
+from slotyard.stream_status import StreamStatus
 from slotyard.wire.checks import check_size, check_word
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration
@@ -37,14 +38,29 @@ class Progress:
         return [each for each in self.allocations if each.wanted != each.granted and not each.refusal]
 
     @property
+    def stream(self) -> StreamStatus | None:
+        return self.job.stream if self.job else None
+
+    @property
     def surplus(self) -> int:
-        return max(len(self.allocations) - self.parallelism, 0) if self.parallelism else 0
+        return max(len(self.allocations) - self.parallelism, 0) if self.parallelism and not self.stream else 0
+
+    @property
+    def rescaling(self) -> bool:
+        """A streaming job does not yet run with the parallelism that it was given."""
+        if not (self.job and self.stream and self.parallelism) or self.ended:
+            return False
+        # An operator with a parallelism of its own may keep the job wider.
+        widths = {vertex.tasks.get(TaskState.RUNNING, 0) for vertex in self.job.vertices if vertex.metrics}
+        return not (
+            self.stream.metrics and self.parallelism in widths and len(self.allocations) == self.stream.slots
+        )
 
     @property
     def settled(self) -> bool:
         # A job that is stopping gives its slots back, which must not pass for their having been resized.
         stopping = self.job is not None and self.job.state in (JobState.FAILING, JobState.CANCELLING)
-        return bool(self.ended) or not (stopping or self.changing or self.surplus)
+        return bool(self.ended) or not (stopping or self.changing or self.surplus or self.rescaling)
 
 
 def resize_request(

@@ -5,12 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import UTC, datetime
-
-from google.protobuf.timestamp_pb2 import Timestamp
+from datetime import datetime
 
 from slotyard.resources import as_json
 from slotyard.states import JobState, TaskState
+from slotyard.stream_status import StreamMetrics, StreamStatus, metrics_of, stream_from_wire, time_of
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.v1 import queues_pb2
 from slotyard.wire.values import resources_from_wire, seconds_of
@@ -56,6 +55,7 @@ class VertexStatus:
     """By state. It is empty until a dataflow's parallelism has been decided."""
     command: list[str]
     resources: Amounts
+    metrics: StreamMetrics | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -97,6 +97,7 @@ class JobStatus:
     waiting_for: list[int]
     """The jobs of `after` and `after_any` that it still waits for."""
     restarts: int
+    stream: StreamStatus | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,7 +221,7 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         state=pb.JobState.Name(job.state).removeprefix("JOB_STATE_"),
         error=job.error or None,
         timestamps={
-            state.value: _time(job.timestamps[state]) for state in JobState if state in job.timestamps
+            state.value: time_of(job.timestamps[state]) for state in JobState if state in job.timestamps
         },
         tasks=_counts(job.tasks),
         allocations=list(map(allocation_from_wire, job.allocations)),
@@ -243,11 +244,14 @@ def job_from_wire(job: pb.JobStatus) -> JobStatus:
         multiplier=job.multiplier or 1.0,
         kind=job.kind,
         vertices=[
-            VertexStatus(each.name, _counts(each.tasks), each.command[:], _amounts(each.resources))
+            VertexStatus(
+                each.name, _counts(each.tasks), each.command[:], _amounts(each.resources), metrics_of(each)
+            )
             for each in job.vertices
         ],
         waiting_for=job.waiting_for[:],
         restarts=job.restarts,
+        stream=stream_from_wire(job.stream) if job.HasField("stream") else None,
     )
 
 
@@ -296,8 +300,8 @@ def task_from_wire(task: pb.Task) -> TaskStatus:
         exit_code=task.exit_code if task.HasField("exit_code") else None,
         reason=task.reason or None,
         message=task.message or None,
-        started=_time(task.started) if task.HasField("started") else None,
-        ended=_time(task.ended) if task.HasField("ended") else None,
+        started=time_of(task.started) if task.HasField("started") else None,
+        ended=time_of(task.ended) if task.HasField("ended") else None,
         peak_memory=task.peak_memory if task.HasField("peak_memory") else None,
         cpu_seconds=task.cpu_seconds if task.HasField("cpu_seconds") else None,
     )
@@ -357,7 +361,7 @@ def application_from_wire(application: queues_pb2.Application) -> ApplicationSta
         pending=_amounts(application.pending),
         message=application.message or None,
         job=application.job or None,
-        submitted=_time(application.submitted) if application.HasField("submitted") else None,
+        submitted=time_of(application.submitted) if application.HasField("submitted") else None,
     )
 
 
@@ -393,7 +397,3 @@ def _maximum(maximum: queues_pb2.Maximum) -> Amounts:
 
 def _amounts(resources: pb.Resources) -> Amounts:
     return as_json(resources_from_wire(resources))
-
-
-def _time(timestamp: Timestamp) -> datetime:
-    return datetime.fromtimestamp(timestamp.seconds, UTC).replace(microsecond=timestamp.nanos // 1000)

@@ -164,7 +164,7 @@ def _job_row(job: JobStatus, with_priority: bool) -> list[str]:
 def _print_job(job: Job) -> None:
     found = job.status()
     details = wording.job_details(found)
-    if wording.job_word(found) == "waiting" or _resizing(found.allocations):
+    if wording.job_word(found) == "waiting" or _resizing(found.allocations) or _is_narrow(found):
         details.insert(1, ("why", job.why().message))
     print(plain("\n".join([f"job {found.id}: {found.name}", *_detail_lines(details)])))
     if found.vertices:
@@ -185,6 +185,10 @@ def _application_lines(application: Application) -> list[str]:
 
 def _resizing(allocations: Sequence[Allocation]) -> bool:
     return any(each.wanted != each.granted for each in allocations)
+
+
+def _is_narrow(job: JobStatus) -> bool:
+    return bool(job.stream and job.stream.metrics and len(job.allocations) < (job.parallelism or 0))
 
 
 def _detail_lines(details: list[tuple[str, str]]) -> list[str]:

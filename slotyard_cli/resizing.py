@@ -14,7 +14,7 @@ from slotyard.resizing import Progress, follow, resize_request, why_failed
 from slotyard.states import JobState
 from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import seconds_of
-from slotyard_cli import wording
+from slotyard_cli import streams, wording
 from slotyard_cli.applications import Application, find
 from slotyard_cli.flags import AccessFile, Address, Debug, JobOrApplication, Json
 from slotyard_cli.terminal import complain, outage_notice, print_json_array, print_table, say
@@ -34,7 +34,8 @@ def resize(
         str | None, typer.Option(metavar="F", help="Multiply each task's CPUs and memory by this.")
     ] = None,
     parallelism: Annotated[
-        int | None, typer.Option(metavar="N", help="The most slots that an array or an Executor uses.")
+        int | None,
+        typer.Option(metavar="N", help="The most slots that an array, an Executor or a streaming flow uses."),
     ] = None,
     time: Annotated[
         str | None, typer.Option("--time", metavar="TIME", help="A new time limit, from each task's start.")
@@ -81,6 +82,8 @@ def resize(
 def _conclude(progress: Progress, request: pb.ResizeJobRequest, id: str, wait: bool) -> None:
     if progress.ended and progress.ended.state == JobState.FINISHED:
         say(f"job {progress.ended.id} finished before the resize was complete")
+    if progress.stream and progress.parallelism and progress.settled and not progress.ended:
+        say(f"job {id} now runs in {streams.slots(progress.stream.slots)}")
     if cause := why_failed(
         progress, request, lambda size: f"slotyard resize {shlex.quote(id)} --memory {size}"
     ):
@@ -130,6 +133,12 @@ def _remark_on(progress: Progress, id: str) -> None:
         say(f"{_count(others, 'allocation')} waiting for a node to confirm")
     if progress.surplus:
         say(f"{_count(progress.surplus, 'slot')} surplus; each goes back when its task ends")
+    if progress.rescaling and progress.parallelism:
+        short = len(progress.allocations) < progress.parallelism
+        when = (
+            f"as it gets the slots; see `slotyard why {id}`" if short else "at a checkpoint, with its state"
+        )
+        say(f"it rescales to a parallelism of {progress.parallelism:,} {when}")
 
 
 def _count(number: int, noun: str) -> str:

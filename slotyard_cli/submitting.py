@@ -276,6 +276,8 @@ def retry(
 ) -> None:
     """Run an ended job's failed and cancelled tasks again, as a new job, and print its id.
 
+    A streaming flow resumes from its last checkpoint.
+
     Example: slotyard retry 17 --time 4h
     """
     with Client(access, address=address) as client:
@@ -290,6 +292,13 @@ def retry(
 
 
 def _retried(before: JobStatus, again: JobStatus) -> str:
+    if before.stream and (latest := before.stream.last_checkpoint):
+        return (
+            f"resumes job {before.id} from its last checkpoint, {latest.path}, "
+            "with its functions as they were submitted"
+        )
+    if before.stream:
+        return f"starts where job {before.id} started, since that completed no checkpoint"
     if again.kind == "dataflow":
         return f"runs the whole of job {before.id} again, with its functions as they were submitted"
     if again.kind == "steps":

@@ -23,6 +23,7 @@ from slotyard.status import (
     how_it_ended,
     task_name,
 )
+from slotyard_cli import streams
 
 TASK_WORDS: Final[Mapping[str, str]] = {
     TaskState.FINISHED: "finished",
@@ -47,9 +48,8 @@ def task_cause(task: TaskStatus) -> str:
 
 def job_word(job: JobStatus) -> str:
     if job.state in (JobState.CREATED, JobState.RUNNING, JobState.RESTARTING):
-        if any(
-            job.tasks.get(state) for state in (TaskState.DEPLOYING, TaskState.RUNNING, TaskState.CANCELING)
-        ):
+        busy = (TaskState.DEPLOYING, TaskState.INITIALIZING, TaskState.RUNNING, TaskState.CANCELING)
+        if any(job.tasks.get(state) for state in busy):
             return "running"
         return "waiting" if job.kind != "executor" or job.tasks.get(TaskState.SCHEDULED) else "idle"
     return "cancelled" if job.state == JobState.CANCELED else job.state.lower()
@@ -69,6 +69,9 @@ def progress(job: JobStatus) -> str:
 
 def vertex_table(job: JobStatus) -> tuple[list[str], list[list[str]]]:
     """Headings and rows."""
+    if job.stream and job.stream.metrics:
+        rows = [[each.name, task_counts(each), *streams.cells(each.metrics)] for each in job.vertices]
+        return ["VERTEX", "TASKS", *streams.HEADINGS], rows
     if job.kind == "dataflow":
         counts = [
             (each.name, task_counts(each) if each.tasks else "not yet decided") for each in job.vertices
@@ -187,7 +190,8 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         ("error", job.error or ""),
         ("tasks", task_counts(job)),
         ("waits for", ", ".join(f"job {id}" for id in job.waiting_for)),
-        ("restarts", f"{job.restarts:,}" if job.restarts else ""),
+        *(streams.details(job, job.stream) if job.stream else ()),
+        ("restarts", f"{job.restarts:,}" if job.restarts or job.stream else ""),
         ("gang", f"{job.gang:,} task{'s' * (job.gang != 1)}, started together" if job.gang else ""),
         ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),
@@ -285,7 +289,12 @@ def next_steps(job: JobStatus) -> list[str]:
         aim = {"steps": "to go on from there", "dataflow": "to run it again unchanged"}.get(
             job.kind, "to run them again"
         )
+        latest = job.stream and job.stream.last_checkpoint
+        aim = "to resume from its last checkpoint" if latest else aim
         steps.append(f"{aim}: slotyard retry {job.id}" + " --memory SIZE" * starved)
         if job.kind == "dataflow":
-            steps.append("after changing its code, run your program again: retry keeps the old functions")
+            how = f" with restore_from={latest.path!r}" if latest else ""
+            steps.append(
+                f"after changing its code, run your program again{how}: retry keeps the old functions"
+            )
     return steps

@@ -173,9 +173,10 @@ class Session:
         request: _Request,
         repeatable: bool = True,
         long: bool = False,
+        timeout: float | None = CALL_SECONDS,
     ) -> _Response:
         return self.persist(
-            lambda: method(request, metadata=self.metadata, timeout=CALL_SECONDS), long, repeatable
+            lambda: method(request, metadata=self.metadata, timeout=timeout), long, repeatable
         )
 
     def stream(
