@@ -31,6 +31,7 @@ run: .venv/.installed
 	slotyard up --taskmanagers 2; \
 	sh examples/hash_standard_library.sh; \
 	python examples/word_count.py; \
+	python examples/count_primes.py; \
 	slotyard jobs
 
 test: .venv/.installed

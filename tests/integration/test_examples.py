@@ -38,6 +38,7 @@ def test_make_run_leaves_the_users_cluster_alone_and_nothing_behind(tmp_path):
     assert len(hashes) == 3
     assert all(hashlib.sha256(Path(file).read_bytes()).hexdigest() == digest for digest, file in hashes)
     assert "there are 5,761,455 primes below 100,000,000" in output
+    assert "of them distinct" in output
     assert [(path.name, path.read_text()) for path in home.iterdir()] == [("access.json", "not to be read")]
     assert list(temporary.iterdir()) == []
     commands = [" ".join(each.info["cmdline"] or []) for each in psutil.process_iter(["cmdline"])]
