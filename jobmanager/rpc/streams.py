@@ -44,7 +44,7 @@ def stream_status(state: StreamState) -> pb.StreamStatus:
 
 def add_live_figures(status: pb.JobStatus, run: StreamingRun, state: StreamState, now: float) -> None:
     stream = status.stream
-    stream.slots = run.width
+    stream.slots, stream.rescaling = run.width, run.resizing
     if run.gauges.ready and (metrics := run.gauges.of_job()):
         stream.metrics.CopyFrom(_metrics(metrics))
         stream.late_records, stream.bad_records = run.gauges.late, run.gauges.bad

@@ -1167,6 +1167,7 @@ class StreamStatus(google.protobuf.message.Message):
     LAST_RESCALE_FIELD_NUMBER: builtins.int
     RESTORED_FROM_FIELD_NUMBER: builtins.int
     KEY_GROUPS_FIELD_NUMBER: builtins.int
+    RESCALING_FIELD_NUMBER: builtins.int
     slots: builtins.int
     """The slots that its operators run in now. JobStatus.parallelism is the most that it may use."""
     late_records: builtins.int
@@ -1181,6 +1182,8 @@ class StreamStatus(google.protobuf.message.Message):
     """The path of the checkpoint or savepoint that its tasks last started from. Empty: from the beginning."""
     key_groups: builtins.int
     """Its parallelism can never be above this. 0 until it has started."""
+    rescaling: builtins.bool
+    """It is not running at its full parallelism."""
     @property
     def metrics(self) -> global___StreamMetrics:
         """The sources' records and lag, the lowest watermark and the highest back-pressure. Unset unless it runs."""
@@ -1200,9 +1203,10 @@ class StreamStatus(google.protobuf.message.Message):
         last_rescale: builtins.str = ...,
         restored_from: builtins.str = ...,
         key_groups: builtins.int = ...,
+        rescaling: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["last_checkpoint", b"last_checkpoint", "metrics", b"metrics"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bad_records", b"bad_records", "checkpoints", b"checkpoints", "key_groups", b"key_groups", "last_checkpoint", b"last_checkpoint", "last_rescale", b"last_rescale", "late_records", b"late_records", "metrics", b"metrics", "rescales", b"rescales", "restored_from", b"restored_from", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bad_records", b"bad_records", "checkpoints", b"checkpoints", "key_groups", b"key_groups", "last_checkpoint", b"last_checkpoint", "last_rescale", b"last_rescale", "late_records", b"late_records", "metrics", b"metrics", "rescales", b"rescales", "rescaling", b"rescaling", "restored_from", b"restored_from", "slots", b"slots"]) -> None: ...
 
 global___StreamStatus = StreamStatus
 
