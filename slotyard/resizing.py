@@ -11,7 +11,7 @@ from slotyard.durations import parse_duration
 from slotyard.errors import InvalidRequest, Refused, WaitTimeout
 from slotyard.options import Duration, whole_number
 from slotyard.sizes import exact_size, format_size, parse_cpus, parse_number, parse_size
-from slotyard.states import ENDED, JobState, TaskState
+from slotyard.states import ENDED, JobState
 from slotyard.status import Allocation, JobStatus, how_it_ended
 from slotyard.stream_status import StreamStatus
 from slotyard.wire.checks import check_size, check_word
@@ -48,13 +48,7 @@ class Progress:
     @property
     def rescaling(self) -> bool:
         """A streaming job does not yet run with the parallelism that it was given."""
-        if not (self.job and self.stream and self.parallelism) or self.ended:
-            return False
-        # An operator with a parallelism of its own may keep the job wider.
-        widths = {vertex.tasks.get(TaskState.RUNNING, 0) for vertex in self.job.vertices if vertex.metrics}
-        return not (
-            self.stream.metrics and self.parallelism in widths and len(self.allocations) == self.stream.slots
-        )
+        return bool(self.parallelism and self.stream and self.stream.rescaling)
 
     @property
     def settled(self) -> bool:

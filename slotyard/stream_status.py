@@ -44,6 +44,8 @@ class StreamStatus:
     bad_records: int
     checkpoints: int
     last_checkpoint: Checkpoint | None
+    rescaling: bool
+    """It does not yet run with all of its parallelism."""
     rescales: int
     last_rescale: str | None
     restored_from: str | None
@@ -60,6 +62,7 @@ def stream_from_wire(stream: pb.StreamStatus) -> StreamStatus:
         bad_records=stream.bad_records,
         checkpoints=stream.checkpoints,
         last_checkpoint=_checkpoint(stream.last_checkpoint) if stream.HasField("last_checkpoint") else None,
+        rescaling=stream.rescaling,
         rescales=stream.rescales,
         last_rescale=stream.last_rescale or None,
         restored_from=path_from_wire(stream.restored_from) or None,
