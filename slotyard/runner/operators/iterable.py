@@ -24,6 +24,9 @@ class IterableSource:
         self._offsets = offsets
         self._loaded: tuple[int, list[object]] = (-1, [])
 
+    def __len__(self) -> int:
+        return self._firsts[-1]
+
     def list_splits(self, width: int) -> list[Split]:
         total = self._firsts[-1]
         count = min(total, width * _SPLITS_EACH)
@@ -32,7 +35,9 @@ class IterableSource:
         return [Split((stop - start) * each, _RANGE.pack(start, stop)) for start, stop in pairwise(cuts)]
 
     def read(self, split: bytes) -> Iterator[Records]:
-        start, stop = _RANGE.unpack(split)
+        return self.between(*_RANGE.unpack(split))
+
+    def between(self, start: int, stop: int) -> Iterator[Records]:
         while start < stop:
             number = bisect_right(self._firsts, start) - 1
             first = self._firsts[number]

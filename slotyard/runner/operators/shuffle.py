@@ -20,7 +20,7 @@ class KeyedSender(Sender):
     def __init__(self, edge: int, key_label: str, key: Function, place: Place) -> None:
         super().__init__(edge, place)
         self._key_label = key_label
-        self._key = None if _is_identity(key) else key
+        self._key = None if is_identity(key) else key
 
     def keys_of(self, records: list[object], origin: str) -> list[object]:
         key = self._key
@@ -43,7 +43,7 @@ class KeyedSender(Sender):
             self.writer.write(subpartition, frame)
 
 
-def _is_identity(function: Function) -> bool:
+def is_identity(function: Function) -> bool:
     """`lambda x: x` is how records are made their own keys, and calling it costs half as much as counting."""
     if type(function) is not FunctionType:
         return False

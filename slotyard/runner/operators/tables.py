@@ -40,7 +40,7 @@ class Sum(Aggregation):
     def combine(self, entries: Entries, pairs: Pairs) -> None:
         value = self._value
         terms = [value(record) for record in pairs.values] if value else pairs.values
-        self.merge(entries, Pairs(pairs.keys, _addable(terms)))
+        self.merge(entries, Pairs(pairs.keys, addable(terms)))
 
     def merge(self, entries: Entries, pairs: Pairs) -> None:
         totals = cast("dict[object, int]", entries)
@@ -48,7 +48,7 @@ class Sum(Aggregation):
             totals[key] = totals[key] + term if key in totals else term
 
 
-def _addable(terms: list[object]) -> list[object]:
+def addable(terms: list[object]) -> list[object]:
     """Truths become 0 and 1, since a lone one would stay a truth, and NumPy adds them with `or`."""
     kinds = set(map(type, terms))
     for kind in kinds:

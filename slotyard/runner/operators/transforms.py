@@ -71,13 +71,13 @@ class FlatMap(Expanding):
 
     def push(self, records: list[object], origin: str) -> None:
         function = self._function
-        if function is str.split and (words := _words(records)):
+        if function is str.split and (words := words_of(records)):
             self.place.emit(words, origin)
         else:
             self.emit_all(chain.from_iterable(function(record) for record in records), origin)
 
 
-def _words(lines: list[object]) -> list[object]:
+def words_of(lines: list[object]) -> list[object]:
     """One split for a small batch of text, which takes a seventh off a word count. Otherwise, nothing."""
     try:
         text = " ".join(cast("list[str]", lines))
@@ -112,11 +112,11 @@ class MapBatches(Expanding):
             return
         origin = " to ".join(filter(None, dict.fromkeys([self._first, self._last])))
         with self.blame(origin):
-            results = iter(_records_of(self._function(_to_arrow(batch) if self._arrow else batch)))
+            results = iter(records_of(self._function(to_arrow(batch) if self._arrow else batch)))
         self.emit_all(results, origin)
 
 
-def _to_arrow(records: list[object]) -> object:
+def to_arrow(records: list[object]) -> object:
     import pyarrow
 
     if strays := [each for each in records if not isinstance(each, dict)]:
@@ -125,7 +125,7 @@ def _to_arrow(records: list[object]) -> object:
     return pyarrow.RecordBatch.from_struct_array(pyarrow.array(records))
 
 
-def _records_of(result: object) -> Iterable[object]:
+def records_of(result: object) -> Iterable[object]:
     if to_list := getattr(result, "to_pylist", None):
         return cast("Iterable[object]", to_list())
     # Iterating over these gives letters or the names of columns, which nobody means.
