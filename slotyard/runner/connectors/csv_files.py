@@ -23,8 +23,9 @@ from slotyard.runner.connectors.jsonl import encode_line
 from slotyard.runner.connectors.lines import LineSource, TextFile
 from slotyard.runner.connectors.listing import File, PathName, Paths
 from slotyard.runner.connectors.rows import Table, checked_names
-from slotyard.runner.connectors.splits import Piece
+from slotyard.runner.connectors.splits import Piece, Rows
 from slotyard.runner.connectors.staging import PART, Compression, Encoder, FileSink
+from slotyard.runner.connectors.streaming import Unreadable
 from slotyard.runner.program import OperatorFailed
 
 _SINK_PART: Final = re.compile(rf"(.*/)?{PART}\d+-([0-9a-f]+)\.csv(?:\.gz)?", re.DOTALL)
@@ -103,6 +104,9 @@ class CsvSource(LineSource):
             yield from record_ends(text, layout, wanted)
 
     def _records(self, stream: BinaryIO, piece: Piece) -> Iterator[list[object]]:
+        return (rows.records for rows in self._rows(stream, piece, strict=True))
+
+    def _rows(self, stream: BinaryIO, piece: Piece, strict: bool = False) -> Iterator[Rows]:
         text = self._text(stream, piece.file)
         if layout := find_layout(text, self._options):
             if unknown := [name for name in self._converters if name not in layout.names]:
@@ -110,10 +114,11 @@ class CsvSource(LineSource):
                     f"{text.name} has no column {unknown[0]!r}, which converters= names\n"
                     f"its columns are {list(layout.names)!r:.500}"
                 )
-            yield from self._parse(text, layout, piece)
+            yield from self._parse(text, layout, piece, strict)
 
-    def _parse(self, text: TextFile, layout: Layout, piece: Piece) -> Iterator[list[object]]:
+    def _parse(self, text: TextFile, layout: Layout, piece: Piece, strict: bool) -> Iterator[Rows]:
         batch: list[object] = []
+        lines: list[int] = []
         full = False
 
         def blocks() -> Iterator[str]:
@@ -124,20 +129,28 @@ class CsvSource(LineSource):
 
         skipped = 0 if piece.start else layout.lines
         reader = layout.dialect.reader(islice(lines_of(blocks()), skipped, None))
-        names, width, done = layout.names, len(layout.names), 0
+        names, width, line = layout.names, len(layout.names), skipped + 1
         try:
             for row in reader:
-                if (len(row) == width and any(row)) or self._mend(row, layout):
-                    record: dict[str, object] = dict(zip(names, row))  # noqa: B905  The keyword costs a tenth.
-                    batch.append(self._convert(record) if self._converters else record)
-                done = reader.line_num
+                try:
+                    if (len(row) == width and any(row)) or self._mend(row, layout):
+                        record: dict[str, object] = dict(zip(names, row))  # noqa: B905  It costs a tenth.
+                        batch.append(self._convert(record) if self._converters else record)
+                        lines.append(line)
+                except _BadRow as error:
+                    if strict:
+                        raise
+                    yield Rows(batch, lines)
+                    yield Rows([], [line], Unreadable(row, str(error)))
+                    batch, lines = [], []
+                line = skipped + reader.line_num + 1
                 if full:
-                    yield batch
-                    batch, full = [], False
+                    yield Rows(batch, lines)
+                    batch, lines, full = [], [], False
         except (csv.Error, _BadRow) as error:
             problem = explain(error) if isinstance(error, csv.Error) else str(error)
-            raise text.failure(piece.start, skipped + done + 1, problem) from error.__cause__
-        yield batch
+            raise text.failure(piece.start, line, problem) from error.__cause__
+        yield Rows(batch, lines)
 
     def _mend(self, row: list[str], layout: Layout) -> bool:
         """Fits an odd row to the columns, and says whether it is a record."""

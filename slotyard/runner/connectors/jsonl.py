@@ -1,15 +1,16 @@
 """JSON Lines files, with one value on each line."""
 
 import os
-from collections.abc import Iterator
-from itertools import islice
+from collections.abc import Iterator, Sequence
+from itertools import compress, islice
 from typing import BinaryIO, Final
 
 import msgspec
 
 from slotyard.runner.connectors.lines import LineSource, TextFile, split_lines
-from slotyard.runner.connectors.splits import Piece
+from slotyard.runner.connectors.splits import Piece, Rows
 from slotyard.runner.connectors.staging import PART, Encoder, FileSink, Unwritable
+from slotyard.runner.connectors.streaming import Unreadable
 from slotyard.runner.program import OperatorFailed
 
 _decode: Final = msgspec.json.Decoder().decode
@@ -20,39 +21,58 @@ class JsonlSource(LineSource):
 
     def _records(self, stream: BinaryIO, piece: Piece) -> Iterator[list[object]]:
         text = self._text(stream, piece.file)
-        before = 0
-        at_top = piece.start == 0
-        for block in text.blocks(piece.start, piece.stop):
-            lines = split_lines(block)
-            try:
-                records = list(map(_decode, filter(None, lines)))
-            except (msgspec.DecodeError, ValueError, RecursionError):
-                records = list(_decode_leniently(lines, text, piece.start, before))
-            if at_top and records:
-                at_top = False
-                _refuse_array(records, text)
-            before += len(lines)
+        for records, lines, unreadable in _parse(text, piece):
+            if unreadable:
+                raise text.failure(piece.start, lines[0], unreadable.problem)
             yield records
 
+    def _rows(self, stream: BinaryIO, piece: Piece) -> Iterator[Rows]:
+        return _parse(self._text(stream, piece.file), piece)
 
-def _decode_leniently(lines: list[str], text: TextFile, start: int, before: int) -> Iterator[object]:
+
+def _parse(text: TextFile, piece: Piece) -> Iterator[Rows]:
+    line = 1
+    at_top = piece.start == 0
+    for block in text.blocks(piece.start, piece.stop):
+        lines = split_lines(block)
+        numbers: Sequence[int] = range(line, line := line + len(lines))
+        try:
+            records = list(map(_decode, filter(None, lines)))
+            runs = [Rows(records, numbers if len(records) == len(lines) else list(compress(numbers, lines)))]
+        except (msgspec.DecodeError, ValueError, RecursionError):
+            runs = list(_decode_leniently(lines, numbers))
+        for rows in runs:
+            if at_top and rows.records:
+                at_top = False
+                _refuse_array(rows.records, text)
+            yield rows
+
+
+def _decode_leniently(lines: list[str], numbers: Sequence[int]) -> Iterator[Rows]:
     """The standard library also takes NaN and lone surrogates, and says more of what is wrong."""
     import json
 
-    for number, line in enumerate(lines, before + 1):
+    records: list[object] = []
+    places: list[int] = []
+    for number, line in zip(numbers, lines, strict=True):
         # Files that were joined with `cat` keep their byte order marks.
         line = line.removeprefix("\ufeff")
         if not line.strip():
             continue
         try:
-            value = json.loads(line)
+            records.append(json.loads(line))
+            places.append(number)
+            continue
         except json.JSONDecodeError as error:
             near = line[max(error.pos - 30, 0) : error.pos + 30]
             problem = f"not JSON: {error.msg.removesuffix(' at')} at column {error.colno}, near {near!r}"
-            raise text.failure(start, number, f"{problem}\n{_way_out(line.strip())}") from None
+            problem += f"\n{_way_out(line.strip())}"
         except (ValueError, RecursionError) as error:
-            raise text.failure(start, number, f"{error}\nread it with read_text, and parse it") from None
-        yield value
+            problem = f"{error}\nread it with read_text, and parse it"
+        yield Rows(records, places)
+        yield Rows([], [number], Unreadable(line, problem))
+        records, places = [], []
+    yield Rows(records, places)
 
 
 def _way_out(line: str) -> str:

@@ -112,11 +112,14 @@ class TextFile:
 
     def failure(self, start: int, line: int, problem: str) -> OperatorFailed:
         """An error in the line that is the `line`th from the offset `start`."""
-        last = ""
-        for text in self._decode(0, start, "replace"):
-            line += text.count("\n") + text.count("\r") - (last + text).count("\r\n")
+        return OperatorFailed(f"{self.name}:{self.count_lines(0, start) + line}: {problem}")
+
+    def count_lines(self, start: int, stop: int) -> int:
+        count, last = 0, ""
+        for text in self._decode(start, stop, "replace"):
+            count += text.count("\n") + text.count("\r") - (last + text).count("\r\n")
             last = text[-1:] or last
-        return OperatorFailed(f"{self.name}:{line}: {problem}")
+        return count
 
     def _decode(self, start: int, stop: int | None, errors: str) -> Iterator[str]:
         decoder = codecs.getincrementaldecoder(self._encoding)(errors)
@@ -152,6 +155,9 @@ class LineSource(FileSource):
 
     def _text(self, stream: BinaryIO, file: File) -> TextFile:
         return TextFile(stream, file, self._encoding, self._errors)
+
+    def _lines_between(self, stream: BinaryIO, file: File, start: int, stop: int) -> int:
+        return self._text(stream, file).count_lines(start, stop)
 
     def _boundaries(self, stream: BinaryIO, file: File, wanted: Sequence[int]) -> Iterator[int]:
         text = self._text(stream, file)

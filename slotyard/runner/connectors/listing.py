@@ -5,6 +5,7 @@ import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Final, NamedTuple
 
 from slotyard.errors import InvalidRequest
@@ -80,17 +81,41 @@ class Inputs:
             raise OperatorFailed(f"cannot read {name} on {this_node()}: {error.strerror}") from None
         return files
 
+    def present(self) -> list[File]:
+        """What a watch sees: there may be none yet, and any may go while they are listed."""
+        files: dict[str, File] = {}
+        for pattern in self._patterns:
+            top = os.path.dirname(_WILDCARD.split(pattern)[0]) if _WILDCARD.search(pattern) else pattern
+            if not os.path.exists(self.path(top)):
+                raise OperatorFailed(
+                    printable(f"cannot watch {self.path(top)}: it does not exist on {this_node()}\n")
+                    + "make the directory first, on a file system that all nodes share"
+                )
+            try:
+                for name in sorted(
+                    {name for each in self._matches(pattern) for name in self._files_at(each)}
+                ):
+                    with suppress(FileNotFoundError):
+                        files.setdefault(os.path.normpath(self.path(name)), self._inspect(name))
+            except OSError as error:
+                name = printable(error.filename or self.label)
+                raise OperatorFailed(f"cannot read {name} on {this_node()}: {error.strerror}") from None
+        return list(files.values())
+
+    def _matches(self, pattern: str) -> list[str]:
+        if os.path.lexists(self.path(pattern)):
+            return [pattern]
+        return list(self._match("/" if pattern.startswith("/") else "", pattern.lstrip("/").split("/")))
+
     def _expand(self, pattern: str) -> list[str]:
-        start = "/" if pattern.startswith("/") else ""
-        literal = os.path.lexists(self.path(pattern))
-        matches = [pattern] if literal else list(self._match(start, pattern.lstrip("/").split("/")))
+        matches = self._matches(pattern)
         if names := {name for match in matches for name in self._files_at(match)}:
             return sorted(names)
         if matches:
             problem = "holds no files, but for any whose names start with . or _"
         else:
             problem = "matches no file" if _WILDCARD.search(pattern) else "does not exist"
-        where = "" if start else f"relative paths start at {self._root}, and "
+        where = "" if pattern.startswith("/") else f"relative paths start at {self._root}, and "
         raise OperatorFailed(
             printable(f"{pattern} {problem} on {this_node()}\n{where}every node must see the same files")
         )
@@ -149,8 +174,12 @@ class Inputs:
 def _entries(directory: str) -> list[os.DirEntry[str]]:
     """Leaves out links to the directory itself or to one above it."""
     here = os.path.join(os.path.realpath(directory), "")
+    try:
+        entries = os.scandir(directory)
+    except FileNotFoundError:  # It was removed after its parent was listed.
+        return []
     return [
         entry
-        for entry in os.scandir(directory)
+        for entry in entries
         if not (entry.is_symlink() and here.startswith(os.path.join(os.path.realpath(entry), "")))
     ]

@@ -40,6 +40,11 @@ class ParquetSource(FileSource):
             distances = [(abs(start - offset), start) for start in starts[max(after - 1, 0) : after + 1]]
             yield min(distances)[1]
 
+    def _lines_between(self, stream: BinaryIO, file: File, start: int, stop: int) -> int:
+        with _reading(stream, file) as parquet:
+            groups = [index for index, at in enumerate(_group_starts(parquet, file)) if start <= at < stop]
+            return sum(int(parquet.metadata.row_group(index).num_rows) for index in groups)
+
     def _records(self, stream: BinaryIO, piece: Piece) -> Iterator[list[object]]:
         with _reading(stream, piece.file) as parquet:
             if not parquet.metadata.num_rows:

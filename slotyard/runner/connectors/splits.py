@@ -3,17 +3,18 @@
 import os
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 from operator import itemgetter
-from typing import BinaryIO, Final
+from typing import BinaryIO, Final, NamedTuple
 
 import msgspec
 
 from slotyard import limits
 from slotyard.runner.connectors.base import Records
 from slotyard.runner.connectors.listing import File, Inputs, Paths, printable, this_node
+from slotyard.runner.connectors.streaming import Unreadable
 from slotyard.runner.deployment import Split
 from slotyard.runner.program import OperatorFailed
 
@@ -21,6 +22,7 @@ SPLITS_PER_SUBTASK: Final = 16
 WORTH_A_SPLIT: Final = 64 * limits.KIB
 """Splits are smaller than this only where a subtask would otherwise have none."""
 GZIP_RATIO: Final = 4
+FINGERPRINT_BYTES: Final = 32 * limits.KIB
 
 
 class Piece(msgspec.Struct, array_like=True, gc=False):
@@ -35,6 +37,13 @@ class Piece(msgspec.Struct, array_like=True, gc=False):
     @property
     def file(self) -> File:
         return File(os.fsdecode(self.name), self.size, self.modified)
+
+
+class Rows(NamedTuple):
+    records: list[object]
+    lines: Sequence[int]
+    """For each record, or for what is unreadable, its line or row in the piece, counted from 1."""
+    unreadable: Unreadable | None = None
 
 
 _decode_pieces: Final = msgspec.msgpack.Decoder(list[Piece]).decode
@@ -52,8 +61,45 @@ class FileSource(ABC):
     @abstractmethod
     def _records(self, stream: BinaryIO, piece: Piece) -> Iterator[list[object]]: ...
 
+    def _rows(self, stream: BinaryIO, piece: Piece) -> Iterator[Rows]:
+        """The records with their places. It goes on past one that it cannot decode."""
+        line = 1
+        for records in self._records(stream, piece):
+            yield Rows(records, range(line, line := line + len(records)))
+
+    @abstractmethod
+    def _lines_between(self, stream: BinaryIO, file: File, start: int, stop: int) -> int: ...
+
     def _files(self) -> list[File]:
         return self._inputs.files()
+
+    def files(self, *, watched: bool) -> list[File]:
+        return self._inputs.present() if watched else self._files()
+
+    def pieces(self, file: File, count: int) -> Generator[Piece, None, None]:
+        """At most `count`. The same file is always cut in the same places."""
+        with self._open(file) as stream:
+            wanted = [file.size * number // count for number in range(1, count)]
+            start = 0
+            for stop in chain(self._boundaries(stream, file, wanted) if wanted else (), [file.size]):
+                if stop > start:
+                    yield Piece(os.fsencode(file.name), file.size, file.modified, start, stop)
+                    start = stop
+
+    def rows(self, piece: Piece) -> Generator[Rows, None, None]:
+        with self._open(piece.file) as stream:
+            yield from self._rows(stream, piece)
+
+    def lines_between(self, file: File, start: int, stop: int) -> int:
+        """Both offsets are where pieces start."""
+        with self._open(file) as stream:
+            return self._lines_between(stream, file, start, stop)
+
+    def fingerprint(self, file: File) -> int:
+        """Of its two ends. It tells a copy, which has a new modification time, from another file."""
+        with self._open(file) as stream:
+            tail = os.pread(stream.fileno(), FINGERPRINT_BYTES, max(file.size - FINGERPRINT_BYTES, 0))
+            return zlib.crc32(stream.read(FINGERPRINT_BYTES) + tail)
 
     def list_splits(self, width: int) -> list[Split]:
         files = self._files()

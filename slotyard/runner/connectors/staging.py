@@ -63,44 +63,51 @@ class FileSink(ABC):
             raise InvalidRequest(f"overwrite={overwrite!r} must be True or False")
         name = checked_path(directory)
         self.label = printable(name)
-        self._directory = Path(name).absolute()
-        self._overwrite = overwrite
+        self.directory = Path(name).absolute()
+        self.overwrite = overwrite
         self._gzipped = compression == "gzip"
         self._identity = os.urandom(3).hex()
 
     @abstractmethod
     def _encoder(self, stream: BinaryIO) -> Encoder: ...
 
+    @property
+    def extension(self) -> str:
+        return self.suffix + (".gz" if self._gzipped else "")
+
+    def check_directory(self) -> None:
+        if self.directory.exists() and not self.directory.is_dir():
+            raise OperatorFailed(f"{self.label} is a file\nname a directory, to be filled with part-* files")
+
     def prepare(self, setting: Setting) -> None:
-        tag = self._tag(setting)
-        with _reporting(self.label):
-            if self._directory.exists() and not self._directory.is_dir():
-                raise OperatorFailed(
-                    f"{self.label} is a file\nname a directory, to be filled with part-* files"
-                )
-            missing = sum(not each.exists() for each in (self._directory, *self._directory.parents))
+        tag = self.tag(setting)
+        with reporting(self.label):
+            self.check_directory()
+            missing = sum(not each.exists() for each in (self.directory, *self.directory.parents))
             # Of two sinks that claim and then look, at least one sees the other.
-            (self._directory / (STAGING + tag) / REPLACED).mkdir(parents=True, exist_ok=True)
+            (self.directory / (STAGING + tag) / REPLACED).mkdir(parents=True, exist_ok=True)
             if missing:
-                (self._directory / (STAGING + tag) / f"{MADE}{missing}").touch()
+                (self.directory / (STAGING + tag) / f"{MADE}{missing}").touch()
             try:
-                for name in os.listdir(self._directory):
+                for name in os.listdir(self.directory):
                     if name.startswith(STAGING) and name != STAGING + tag:
                         self._displace(name.removeprefix(STAGING), tag)
                 self._earlier_parts(tag)
             except OperatorFailed:
-                shutil.rmtree(self._directory / (STAGING + tag), ignore_errors=True)
+                shutil.rmtree(self.directory / (STAGING + tag), ignore_errors=True)
                 raise
-            _sync(self._directory)
-            _sync(self._directory.parent)
+            sync(self.directory)
+            sync(self.directory.parent)
 
     def open(self, index: int, setting: Setting) -> "PartWriter":
-        name = f"{index}-{setting.attempt}-{os.urandom(4).hex()}"
-        with _reporting(self.label):
+        return self.stage(f"{index}-{setting.attempt}-{os.urandom(4).hex()}", self.tag(setting))
+
+    def stage(self, name: str, tag: str) -> "PartWriter":
+        with reporting(self.label):
             try:
-                file = (self._directory / (STAGING + self._tag(setting)) / name).open("xb")
+                file = (self.directory / (STAGING + tag) / name).open("xb")
             except (FileNotFoundError, NotADirectoryError):
-                raise self._out_of_reach() from None
+                raise self.out_of_reach() from None
             stream: BinaryIO = file
             if self._gzipped:
                 import gzip
@@ -109,61 +116,64 @@ class FileSink(ABC):
             return PartWriter(self.label, file, stream, self._encoder(stream))
 
     def commit(self, committables: Sequence[bytes], setting: Setting) -> None:
-        tag = self._tag(setting)
-        staging = self._directory / (STAGING + tag)
-        suffix = self.suffix + (".gz" if self._gzipped else "")
+        tag = self.tag(setting)
+        staging = self.directory / (STAGING + tag)
         moves = [
-            (staging / staged.name, self._directory / f"{PART}{number:05}-{tag}{suffix}")
+            (staging / staged.name, self.directory / f"{PART}{number:05}-{tag}{self.extension}")
             for number, staged in enumerate(self._chosen(committables))
         ]
-        with _reporting(self.label):
+        with reporting(self.label):
             if not all(source.exists() or target.exists() for source, target in moves):
-                raise self._out_of_reach()
+                raise self.out_of_reach()
             if staging.exists():
                 for name in self._earlier_parts(tag):
-                    (self._directory / name).rename(staging / REPLACED / name)
+                    (self.directory / name).rename(staging / REPLACED / name)
                 for source, target in moves:
                     if not target.exists():
                         source.rename(target)
-                _sync(self._directory)
-                staging.rename(self._directory / (COMMITTED + tag))
-            _sync(self._directory)
-            shutil.rmtree(self._directory / (COMMITTED + tag), ignore_errors=True)
+                sync(self.directory)
+                staging.rename(self.directory / (COMMITTED + tag))
+            sync(self.directory)
+            shutil.rmtree(self.directory / (COMMITTED + tag), ignore_errors=True)
 
     def abort(self, setting: Setting) -> None:
-        with _reporting(self.label):
-            if self._directory.is_dir():
-                tag = self._tag(setting)
-                self._end_claim(tag)
-                markers = (self._directory / (ABORTED + tag)).glob(f"{MADE}*")
+        with reporting(self.label):
+            if self.directory.is_dir():
+                tag = self.tag(setting)
+                self.end_claim(tag)
+                markers = (self.directory / (ABORTED + tag)).glob(f"{MADE}*")
                 made = max((int(marker.name.removeprefix(MADE)) for marker in markers), default=0)
                 self._withdraw(tag)
                 with suppress(OSError):  # One that holds anything stays.
-                    for directory in (self._directory, *self._directory.parents)[:made]:
+                    for directory in (self.directory, *self.directory.parents)[:made]:
                         directory.rmdir()
 
-    def _tag(self, setting: Setting) -> str:
+    def tag(self, setting: Setting) -> str:
         """Names the job, and then this sink."""
         return f"{zlib.crc32(setting.run.encode()):08x}{self._identity}"
 
-    def _displace(self, other: str, tag: str) -> None:
+    def check_claim(self, other: str, tag: str) -> None:
+        """Raises unless this sink may end that claim."""
         if other.startswith(tag.removesuffix(self._identity)):
             raise OperatorFailed(f"two sinks of this flow write to {self.label}\ngive each its own directory")
-        if not self._overwrite:
+        if not self.overwrite:
             raise OperatorFailed(
                 f"another job is writing to {self.label}, or was lost and left {STAGING}{other}\n"
                 "choose another directory, or pass overwrite=True to take this one over"
             )
-        if self._end_claim(other):
+
+    def _displace(self, other: str, tag: str) -> None:
+        self.check_claim(other, tag)
+        if self.end_claim(other):
             self._withdraw(other)
 
-    def _parts(self) -> list[str]:
-        entries = os.scandir(self._directory)
+    def parts(self) -> list[str]:
+        entries = os.scandir(self.directory)
         return sorted(entry.name for entry in entries if entry.name.startswith(PART) and not entry.is_dir())
 
     def _earlier_parts(self, tag: str) -> list[str]:
-        parts = [name for name in self._parts() if tag not in name]
-        if parts and not self._overwrite:
+        parts = [name for name in self.parts() if tag not in name]
+        if parts and not self.overwrite:
             raise OperatorFailed(
                 f"{self.label} already holds output, such as {printable(parts[0])}\n"
                 "choose another directory, or pass overwrite=True to replace its part-* files"
@@ -182,24 +192,24 @@ class FileSink(ABC):
                 )
         return filled or staged[:1]
 
-    def _end_claim(self, tag: str) -> bool:
+    def end_claim(self, tag: str) -> bool:
         with suppress(FileNotFoundError):
-            (self._directory / (STAGING + tag)).rename(self._directory / (ABORTED + tag))
+            (self.directory / (STAGING + tag)).rename(self.directory / (ABORTED + tag))
             return True
         return False
 
     def _withdraw(self, tag: str) -> None:
-        for name in self._parts():
+        for name in self.parts():
             if tag in name:
-                (self._directory / name).unlink(missing_ok=True)
-        for replaced in list((self._directory / (ABORTED + tag) / REPLACED).glob("*")):
-            replaced.rename(self._directory / replaced.name)
+                (self.directory / name).unlink(missing_ok=True)
+        for replaced in list((self.directory / (ABORTED + tag) / REPLACED).glob("*")):
+            replaced.rename(self.directory / replaced.name)
         for prefix in (ABORTED, COMMITTED):
-            shutil.rmtree(self._directory / (prefix + tag), ignore_errors=True)
+            shutil.rmtree(self.directory / (prefix + tag), ignore_errors=True)
 
-    def _out_of_reach(self) -> OperatorFailed:
+    def out_of_reach(self) -> OperatorFailed:
         return OperatorFailed(
-            f"{this_node()} does not see this job's files in {printable(str(self._directory))}: the nodes do "
+            f"{this_node()} does not see this job's files in {printable(str(self.directory))}: the nodes do "
             "not share that directory, or it was removed, or another job took it over with overwrite=True\n"
             "write to a directory of the job's own, on a file system that all nodes share"
         )
@@ -215,20 +225,25 @@ class PartWriter:
 
     def write(self, records: list[object]) -> None:
         if records:
-            with _reporting(self._label):
+            with reporting(self._label):
                 self._encoder.write(records)
             self._records += len(records)
 
     def finish(self) -> bytes:
-        with _reporting(self._label), self._file:
+        with reporting(self._label), self._file:
             columns = self._encoder.finish()
             if self._stream is not self._file:
                 self._stream.close()
             self._file.flush()
             os.fsync(self._file.fileno())
             path = Path(self._file.name)
-            _sync(path.parent)
+            sync(path.parent)
         return msgspec.msgpack.encode(Staged(path.name, self._records, columns))
+
+    def abandon(self) -> None:
+        for stream in (self._stream, self._file):
+            with suppress(OSError):  # Nothing in it will be read.
+                stream.close()
 
 
 class Unwritable(Exception):
@@ -236,7 +251,7 @@ class Unwritable(Exception):
 
 
 @contextmanager
-def _reporting(label: str) -> Iterator[None]:
+def reporting(label: str) -> Iterator[None]:
     try:
         yield
     except Unwritable as error:
@@ -256,7 +271,7 @@ def _reporting(label: str) -> Iterator[None]:
         raise OperatorFailed(f"cannot write to {label} on {this_node()}: {error.strerror or error}") from None
 
 
-def _sync(directory: Path) -> None:
+def sync(directory: Path) -> None:
     # A user may be allowed into a directory without being allowed to open it.
     with suppress(PermissionError):
         descriptor = os.open(directory, os.O_RDONLY)

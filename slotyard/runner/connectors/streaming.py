@@ -6,9 +6,13 @@ writer. Problems that users can mend are raised as `OperatorFailed`.
 """
 
 from collections.abc import Callable, Collection, Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeVar
 
-from slotyard.runner.program import Setting
+import msgspec
+
+from slotyard.runner.program import OperatorFailed, Setting
+
+S = TypeVar("S", bound=msgspec.Struct)
 
 
 class Unreadable(NamedTuple):
@@ -93,3 +97,14 @@ class StreamSink(Protocol):
 
     def end(self, last: Sequence[bytes], setting: Setting) -> None:
         """In `Commit` and `CleanUp`: commits what the last checkpoint lists, and drops all else."""
+
+
+def decode_states(restored: Sequence[bytes], kind: type[S], label: str) -> list[S]:
+    """Each connector's state has a tag of its own, since a savepoint is matched by name alone."""
+    try:
+        return [msgspec.msgpack.decode(state, type=kind) for state in restored]
+    except msgspec.DecodeError:
+        raise OperatorFailed(
+            f"the state saved for {label} is that of another kind of source or sink\n"
+            "give this one a new name=, and pass allow_dropped_state=True to let the old state go"
+        ) from None
