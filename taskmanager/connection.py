@@ -152,5 +152,5 @@ class Connection:
         raise TimeoutError
 
     def _set_connected(self, connected: bool) -> None:
-        self.connected = connected
+        self.connected = self._slots.outbox.connected = connected
         self._data_port.set_connected(connected)

@@ -11,6 +11,7 @@ import msgspec
 
 from slotyard import limits
 from slotyard.runner.channel import Outcome, Usage
+from slotyard.runner.exchange.messages import Event
 from slotyard.wire.v1 import calls_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from taskmanager.slot_table import AttemptKey, Queued
@@ -37,6 +38,7 @@ def attempts_message(allocation: int, attempts: Sequence[AttemptKey], started: f
 class Outbox:
     def __init__(self) -> None:
         self.wake = asyncio.Event()
+        self.connected = False
         self._unsent: deque[pb.ReportItem | _Gathering] = deque()
         self._gathering: dict[int, _Gathering] = {}
         self._kept: dict[int, pb.ReportItem] = {}
@@ -49,6 +51,12 @@ class Outbox:
     def put(self, item: pb.ReportItem) -> None:
         self._unsent.append(item)
         self.wake.set()
+
+    def put_event(self, allocation: int, event: Event) -> None:
+        """It is dropped while the JobManager is away, which then asks again for what it needs."""
+        if self.connected:
+            relayed = pb.SlotEvent(allocation=allocation, attempt=event.attempt, data=event.data)
+            self.put(pb.ReportItem(slot_event=relayed))
 
     def put_shortage(self, allocation: int, limit: int) -> None:
         """Only a slot's latest is kept, since they repeat for as long as the JobManager is away."""

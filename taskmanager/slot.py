@@ -11,6 +11,7 @@ from slotyard.daemon import first_to_end
 from slotyard.durations import format_duration
 from slotyard.errors import SlotyardError
 from slotyard.runner.channel import Batch, Detail, Outcome
+from slotyard.runner.exchange.messages import Event
 from slotyard.states import Reason
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
 from taskmanager import endings
@@ -103,6 +104,10 @@ class Slot:
         if len(self._tasks.queued) > 1 and self._worker and self._worker.takes_tasks:
             head = self._tasks.queued[0][1]
             self._take_back(lambda subtask: subtask != head)
+
+    def tell(self, event: Event) -> None:
+        if self._worker:
+            self._worker.tell(event)
 
     def set_time_limit(self, seconds: float) -> None:
         self._time_limit = seconds

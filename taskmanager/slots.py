@@ -11,6 +11,7 @@ from typing import NamedTuple
 from slotyard.daemon import first_to_end
 from slotyard.errors import Refused
 from slotyard.files import remove_tree
+from slotyard.runner.exchange.messages import Event
 from slotyard.states import Reason
 from slotyard.wire.v1 import calls_pb2, jobs_pb2
 from slotyard.wire.v1 import taskmanagers_pb2 as pb
@@ -113,6 +114,8 @@ class Slots:
                 self._spawn(self._resize(instruction.resize_slot))
             case "set_time_limit" if slot := self._slots.get(instruction.set_time_limit.allocation):
                 slot.set_time_limit(instruction.set_time_limit.seconds)
+            case "slot_event" if slot := self._slots.get(instruction.slot_event.allocation):
+                slot.tell(Event(instruction.slot_event.attempt, instruction.slot_event.data))
             case "lease_port":
                 self.outbox.put(pb.ReportItem(port_leased=self._lease_port(instruction.lease_port)))
             case "fetch_logs":
@@ -215,7 +218,8 @@ class Slots:
         )
         guard = Guard(enforcer, resources_from_wire(descriptor.granted), terms)
         time_limit = descriptor.time_limit or seconds_of(vertex.ending.time_limit)
-        link = partial(RunnerLink, self._data.switch, job) if vertex.calls.dataflow else None
+        relay = partial(self.outbox.put_event, allocation)
+        link = partial(RunnerLink, self._data.switch, job, relay) if vertex.calls.dataflow else None
         slot = self._slots[allocation] = Slot(
             launch, vertex.surroundings.upload, time_limit, files, guard, self._keepers, self.outbox, link
         )

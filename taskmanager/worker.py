@@ -13,6 +13,7 @@ import msgspec
 import structlog
 
 from slotyard.runner.channel import Batch, FrameReader, Outcome, frame
+from slotyard.runner.exchange.messages import Event
 from taskmanager.keeper.messages import Goodbye, Hello, Launch, Stop
 from taskmanager.keepers import Keepers
 
@@ -74,6 +75,10 @@ class Worker(asyncio.Protocol):
     def send(self, batch: Batch) -> None:
         if not self._tasks.is_closing():
             self._tasks.write(frame(batch))
+
+    def tell(self, event: Event) -> None:
+        if self._data and not self._data.is_closing():
+            self._data.write(frame(event))
 
     def issue(self, tickets: Iterable[int]) -> None:
         if self._issue is not None and (data := array("I", tickets).tobytes()):

@@ -14,7 +14,7 @@ from typing import Final, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-VERSION: Final = 3
+VERSION: Final = 4
 TICKET: Final = struct.Struct("=I")
 TICKET_MASK: Final = 0xFFFFFFFF
 _LENGTH: Final = struct.Struct("=I")

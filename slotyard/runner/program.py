@@ -63,3 +63,7 @@ class Program(Protocol):
 
 class OperatorFailed(Exception):
     """Its text is what users are told. Its cause, if it has one, supplies the traceback."""
+
+
+class Unrecoverable(OperatorFailed):
+    """No restart could help."""

@@ -1,18 +1,21 @@
 """A TaskManager's end of the socket to one dataflow runner, which reaches that runner's job and no other."""
 
 import asyncio
+from collections.abc import Callable
 
 import structlog
 
 from slotyard.runner.channel import FrameReader, frame
-from slotyard.runner.exchange.messages import DECODER, Broken, Data, Message, Offer, PartitionId
+from slotyard.runner.exchange.messages import DECODER, Broken, Data, Event, Message, Offer, PartitionId
 from taskmanager.data.switch import Downstream, Switch, Upstream
 
 log = structlog.get_logger()
 
 
 class RunnerLink(asyncio.Protocol):
-    def __init__(self, switch: Switch, job: int) -> None:
+    def __init__(self, switch: Switch, job: int, relay: Callable[[Event], None] | None = None) -> None:
+        """`relay` takes what the runner has to tell the JobManager."""
+        self._relay = relay
         self._switch = switch
         self._job = job
         self._frames = FrameReader(DECODER)
@@ -28,6 +31,9 @@ class RunnerLink(asyncio.Protocol):
             for message in self._frames.feed(data):
                 if isinstance(message, Offer):
                     self._offer(message.partitions)
+                elif isinstance(message, Event):
+                    if self._relay:
+                        self._relay(message)
                 elif isinstance(message, Data | Broken):
                     self._feeds.receive(message)
                 else:

@@ -74,14 +74,7 @@ class Inputs:
 
     def read_pipelined(self, sources: Sequence[Input]) -> Generator[Frame, None, None]:
         """Takes whatever arrives first, since a producer that feeds two inputs may be held up on either."""
-        wanted = [
-            (source, producer, subpartition)
-            for source in sources
-            for producer in _producers(source)
-            for subpartition in range(source.start, source.stop)
-        ]
-        credit = min(max(IN_FLIGHT_BYTES // max(len(wanted), 1), _LEAST_CREDIT), _MOST_PIPELINED_CREDIT)
-        requests = [_request(source, [producer], at, at + 1, credit) for source, producer, at in wanted]
+        requests = pipelined_requests(sources)
         mailbox = self._open(requests)
         channels = {request.channel: _Channel(request) for request in requests}
         while channels:
@@ -90,7 +83,7 @@ class Inputs:
                 continue  # Its producer went away after its end mark.
             request = channel.request
             if isinstance(delivery, Broken):
-                raise _broke_off(request, delivery.message)
+                raise broke_off(request, delivery.message)
             self._took(channel, len(delivery.chunk))
             try:
                 for data in channel.cutter.feed(delivery.chunk):
@@ -100,7 +93,7 @@ class Inputs:
                         self._grant(channels.pop(request.channel))
                         self._close([request])
             except Damaged as error:
-                raise _broke_off(request, str(error)) from None
+                raise broke_off(request, str(error)) from None
 
     def _fetch(self, channel: _Channel, mailbox: Mailbox) -> Iterator[bytes]:
         while not isinstance(delivery := _take(mailbox), Broken):
@@ -131,6 +124,18 @@ class Inputs:
         with self._link.lock, suppress(ExchangeFailed):  # Without the socket, they are closed already.
             for request in requests:
                 self._link.close(request.channel)
+
+
+def pipelined_requests(sources: Sequence[Input]) -> list[Open]:
+    """One for each channel."""
+    wanted = [
+        (source, producer, subpartition)
+        for source in sources
+        for producer in _producers(source)
+        for subpartition in range(source.start, source.stop)
+    ]
+    credit = min(max(IN_FLIGHT_BYTES // max(len(wanted), 1), _LEAST_CREDIT), _MOST_PIPELINED_CREDIT)
+    return [_request(source, [producer], at, at + 1, credit) for source, producer, at in wanted]
 
 
 def _producers(source: Input) -> list[_Producer]:
@@ -164,6 +169,6 @@ def _missing(edge: int, index: int, node: str, cause: str) -> InputLost:
     return InputLost(f"what upstream task {index} left on node {node} {cause}", missing=(edge, index))
 
 
-def _broke_off(request: Open, cause: str) -> InputLost:
+def broke_off(request: Open, cause: str) -> InputLost:
     message = f"its input from upstream task {request.indexes[0]} on node {request.node} broke off: {cause}"
     return InputLost(message, unreachable=request.node, pipelined=True)

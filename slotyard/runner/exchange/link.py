@@ -3,7 +3,7 @@
 import socket
 import threading
 from collections import deque
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
@@ -18,6 +18,7 @@ from slotyard.runner.exchange.messages import (
     Credit,
     Data,
     Delivery,
+    Event,
     Message,
     Offer,
     Open,
@@ -52,6 +53,8 @@ class Link:
 
     def __init__(self, connection: socket.socket) -> None:
         self.lock = threading.RLock()
+        self.on_event: Callable[[Event], None] | None = None
+        """It is called with the lock held."""
         self._socket = connection
         self._numbers = count(1)
         self._mailboxes: dict[int, Mailbox] = {}
@@ -86,7 +89,7 @@ class Link:
             self.send(Close(channel))
 
     def send(self, message: Message) -> None:
-        if not isinstance(message, Offer) and message.channel < 0:
+        if not isinstance(message, Offer | Event) and message.channel < 0:
             self._receive(message)
         else:
             self._write(frame(message))
@@ -126,6 +129,8 @@ class Link:
                 subscriber.on_credit(message.amount)
             case Close() if subscriber := self._subscribers.pop(message.channel, None):
                 subscriber.on_close()
+            case Event() if self.on_event:
+                self.on_event(message)
             case Open():
                 served = self._served.get((message.edge, message.indexes[0], message.attempts[0]))
                 if served and (subscriber := served.subscribe(message)):

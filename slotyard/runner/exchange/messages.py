@@ -69,8 +69,15 @@ class Offer(msgspec.Struct, tag=5, array_like=True, gc=False):
     partitions: list[PartitionId]
 
 
+class Event(msgspec.Struct, tag=6, array_like=True, gc=False):
+    """Passes between a streaming dataflow's runner and the JobManager."""
+
+    attempt: _Attempt
+    data: bytes
+
+
 Request = Open | Credit | Close
 Delivery = Data | Broken
-Message = Request | Delivery | Offer
+Message = Request | Delivery | Offer | Event
 
 DECODER: Final["msgspec.msgpack.Decoder[Message]"] = msgspec.msgpack.Decoder(Message)

@@ -1,6 +1,7 @@
 """A pipelined partition: sends frames as far as its readers' credit goes, and holds back a bounded rest."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import Final
 
 from slotyard import limits
@@ -17,7 +18,8 @@ BACKLOG_BYTES: Final = 256 * limits.KIB
 class _Reader:
     """One consumer's view of one subpartition. It is there before that consumer is."""
 
-    def __init__(self, link: Link, partition: "PipelinedPartition") -> None:
+    def __init__(self, link: Link, partition: "PipelinedPartition", subpartition: int) -> None:
+        self.subpartition = subpartition
         self.channel: int | None = None
         self.credit = 0
         self.untaken = 0
@@ -46,6 +48,7 @@ class _Reader:
     def on_credit(self, amount: int) -> None:
         self.credit += amount
         self.untaken -= amount
+        self._partition.on_taken(self.subpartition)
         self._partition.note(taken=amount)
         self.flush()
 
@@ -56,8 +59,10 @@ class _Reader:
 class PipelinedPartition:
     def __init__(self, link: Link, subpartitions: int, readers: int) -> None:
         self.sizes = [0] * subpartitions
+        self.on_taken: Callable[[int], None] = lambda subpartition: None
+        """It is called with the link's lock held."""
         self._changed = link.condition()
-        self._readers = [[_Reader(link, self) for _ in range(readers)] for _ in range(subpartitions)]
+        self._readers = [[_Reader(link, self, at) for _ in range(readers)] for at in range(subpartitions)]
         self._unsent = self._untaken = 0
         self._ended = self._abandoned = False
 
@@ -76,9 +81,17 @@ class PipelinedPartition:
             self._ended = True
 
     def wait_until_taken(self) -> None:
+        self.wait_until(lambda: not self._untaken)
+
+    def wait_until(self, condition: Callable[[], bool]) -> None:
+        """For one that only readers' progress can make true."""
         with self._changed:
-            while self._untaken:
+            while not condition():
                 self._wait()
+
+    def untaken(self, subpartition: int) -> int:
+        """How many bytes its slowest reader is behind."""
+        return max(reader.untaken for reader in self._readers[subpartition])
 
     def subscribe(self, request: Open) -> _Reader | None:
         for reader in self._readers[request.start] if 0 <= request.start < len(self._readers) else ():
