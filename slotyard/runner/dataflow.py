@@ -5,11 +5,13 @@ import os
 import queue
 import socket
 import threading
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from time import monotonic, process_time, sleep
-from typing import Final, NamedTuple
+from typing import TYPE_CHECKING, Final, NamedTuple, TypeVar
 
 import msgspec
 
@@ -24,11 +26,18 @@ from slotyard.runner.deployment import CleanUp, Commit, Failure, Prepare, Report
 from slotyard.runner.endings import describe, flush_output
 from slotyard.runner.exchange.errors import ExchangeFailed, InputLost
 from slotyard.runner.exchange.link import Link
+from slotyard.runner.exchange.messages import PartitionId
+from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.exchange.subtask import Station, SubtaskExchange
-from slotyard.runner.program import OperatorFailed, Program, Setting
+from slotyard.runner.program import OperatorFailed, Program, Setting, Unrecoverable
+from slotyard.runner.streaming.plan import StreamPlan
 from slotyard.runner.usage import Meter
 from slotyard.states import Reason
 
+if TYPE_CHECKING:
+    from slotyard.runner.streaming.program import StreamProgram
+
+_T = TypeVar("_T")
 _WORK: Final["msgspec.msgpack.Decoder[deployment.Work]"] = msgspec.msgpack.Decoder(deployment.Work)
 _MESSAGE_LENGTH: Final = 1000
 _REPORT_BYTES: Final = 2 * limits.SPLIT_BYTES
@@ -60,7 +69,7 @@ class DataflowRunner:
         partitions = Path(os.fsdecode(slot.partitions))
         self._station = Station(Link(socket.socket(fileno=link)), slot.node, partitions)
         self._directory = Path(os.fsdecode(slot.directory))
-        self._program: Program | None = None
+        self._program: Program | StreamPlan | None = None
         self._pid = os.getpid()
         self._is_spent = False
         """Threads or channels of a failed run may be left, and only the end of the process clears those."""
@@ -100,6 +109,8 @@ class DataflowRunner:
             from slotyard.runner.operators.program import load
 
             self._program = load(code, self._blobs)
+        if isinstance(self._program, StreamPlan):
+            return self._stream(self._program, work, attempt)
         match work:
             case Run():
                 return self._run(self._program, work)
@@ -110,6 +121,50 @@ class DataflowRunner:
             case CleanUp():
                 report = self._program.clean_up(work, self._setting(attempt, 0, 1))
         return _encode(report), None
+
+    def _stream(
+        self, plan: StreamPlan, work: deployment.Work, attempt: int
+    ) -> tuple[bytes, Detail | None] | _Failed:
+        from slotyard.runner.streaming.program import StreamProgram
+
+        program, setting = StreamProgram(plan, self._slot.node), self._setting(attempt, 0, 1)
+        match work:
+            case Run():
+                return self._run_round(program, work, setting)
+            case Prepare():
+                return _encode(program.prepare(work, setting)), None
+            case Commit():
+                with (path := self._directory / "collected").open("wb") as collected:
+                    report = program.commit(work, setting, collected)
+                return _encode(report), self._store([path])
+            case CleanUp():
+                return _encode(program.clean_up(work, setting)), None
+
+    def _run_round(
+        self, program: "StreamProgram", run: Run, setting: Setting
+    ) -> tuple[bytes, Detail | None] | _Failed:
+        assert run.streaming
+        link = self._station.link
+        host = program.host(run.streaming, link, setting)
+        self._is_spent = True
+        served: dict[PartitionId, PipelinedPartition] = {}
+        loops = []
+        for position, subtask in enumerate(run.subtasks):
+            own = SubtaskExchange(subtask, self._station, self._directory).served
+            served.update(own)
+            loop = host.add(subtask, {edge: partition for (edge, _, _), partition in own.items()})
+            setting = self._setting(subtask.attempt, position, len(run.subtasks))
+            loops.append(partial(loop.run, program.plan.chains[subtask.vertex], host.shared, setting))
+        with link.lock:
+            link.offer(served)
+        host.start()
+        if isinstance(failed := self._run_all(loops), _Failed):
+            return failed
+        host.close()
+        with link.lock:
+            link.offer({})
+        self._is_spent = False
+        return _encode(Report([SubtaskResult() for _ in loops])), None
 
     def _run(self, program: Program, run: Run) -> tuple[bytes, Detail | None] | _Failed:
         link, sharers = self._station.link, len(run.subtasks)
@@ -125,7 +180,7 @@ class DataflowRunner:
                 hosted.append(_Hosted(subtask, exchange, setting, self._directory / f"collected-{position}"))
             with link.lock:
                 link.offer({name: it for each in hosted for name, it in each.exchange.served.items()})
-            results = self._run_all(program, hosted)
+            results = self._run_all([partial(self._run_subtask, program, each) for each in hosted])
             if isinstance(results, _Failed):
                 if self._is_spent:
                     exchanges.pop_all()  # Other threads may still be using them.
@@ -138,40 +193,42 @@ class DataflowRunner:
             each.exchange.publish()
         return report, self._store([each.collected for each in hosted])
 
-    def _run_all(self, program: Program, hosted: list[_Hosted]) -> list[SubtaskResult] | _Failed:
+    def _run_all(self, subtasks: Sequence[Callable[[], _T]]) -> list[_T] | _Failed:
         """Returns as soon as one has failed."""
-        ended: queue.SimpleQueue[tuple[int, SubtaskResult | BaseException]] = queue.SimpleQueue()
+        ended: queue.SimpleQueue[tuple[int, _T | BaseException]] = queue.SimpleQueue()
 
         def run_one(position: int) -> None:
-            ended.put((position, self._run_subtask(program, hosted[position])))
+            try:
+                try:
+                    result = subtasks[position]()
+                finally:
+                    self._leave_if_forked()
+                ended.put((position, result))
+            except BaseException as error:
+                if isinstance(error, InputLost) and error.pipelined:
+                    sleep(_SECOND_HAND_SECONDS)
+                ended.put((position, error))
 
-        if len(hosted) == 1:
+        if len(subtasks) == 1:
             run_one(0)
         else:
-            for position in range(len(hosted)):
+            for position in range(len(subtasks)):
                 threading.Thread(
                     target=run_one, args=[position], name=f"task-{position}", daemon=True
                 ).start()
         results = {}
-        for _ in hosted:
+        for _ in subtasks:
             position, result = ended.get()
             if isinstance(result, BaseException):
                 return _Failed(position, result)
             results[position] = result
-        return [results[position] for position in range(len(hosted))]
+        return [results[position] for position in range(len(subtasks))]
 
-    def _run_subtask(self, program: Program, hosted: _Hosted) -> SubtaskResult | BaseException:
-        try:
-            try:
-                with hosted.collected.open("wb") as collected:
-                    committable = program.run(hosted.subtask, hosted.exchange, collected, hosted.setting)
-            finally:
-                self._leave_if_forked()
-            return SubtaskResult(hosted.exchange.finish(), committable)
-        except BaseException as error:
-            if isinstance(error, InputLost) and error.pipelined:
-                sleep(_SECOND_HAND_SECONDS)
-            return error
+    def _run_subtask(self, program: Program, hosted: _Hosted) -> SubtaskResult:
+        with hosted.collected.open("wb") as collected:
+            committable = program.run(hosted.subtask, hosted.exchange, collected, hosted.setting)
+        self._leave_if_forked()
+        return SubtaskResult(hosted.exchange.finish(), committable)
 
     def _setting(self, attempt: int, position: int, sharers: int) -> Setting:
         spill = self._directory / f"spill-{position}"
@@ -208,7 +265,7 @@ def _encode(report: Report) -> bytes:
 
 
 def _failure(failed: _Failed) -> tuple[bytes, Detail]:
-    error, failure = failed.error, Failure(failed.position)
+    error, failure = failed.error, Failure(failed.position, fatal=isinstance(failed.error, Unrecoverable))
     if isinstance(error, InputLost):
         failure.missing, failure.unreachable = error.missing, error.unreachable
     if isinstance(error, ExchangeFailed | OperatorFailed | InvalidRequest):

@@ -61,18 +61,25 @@ class PipelinedPartition:
         self.sizes = [0] * subpartitions
         self.on_taken: Callable[[int], None] = lambda subpartition: None
         """It is called with the link's lock held."""
+        self.lock = link.lock
         self._changed = link.condition()
         self._readers = [[_Reader(link, self, at) for _ in range(readers)] for at in range(subpartitions)]
         self._unsent = self._untaken = 0
         self._ended = self._abandoned = False
 
     def write(self, subpartition: int, frame: bytes) -> None:
+        self.put(subpartition, frame)
+        self.wait_until(self.has_room)
+
+    def put(self, subpartition: int, frame: bytes) -> None:
+        """Never waits, so the caller must, until it `has_room`."""
         self.sizes[subpartition] += len(frame)
         data = header(frame) + frame
         with self._changed:
             self._put(subpartition, data)
-            while self._unsent > BACKLOG_BYTES or self._abandoned:
-                self._wait()
+
+    def has_room(self) -> bool:
+        return self._unsent <= BACKLOG_BYTES and not self._abandoned
 
     def end(self) -> None:
         with self._changed:

@@ -81,8 +81,12 @@ class Collect(Operator):
     def push(self, records: list[object], origin: str) -> None:
         with self.blame(origin):
             frame = pack(records)
-        self.place.collected.write(_COLLECTED.pack(self.place.subtask.index, len(frame), os.urandom(8)))
+        self.place.collected.write(collected_header(self.place.subtask.index, len(frame)))
         self.place.collected.write(frame)
+
+
+def collected_header(index: int, length: int) -> bytes:
+    return _COLLECTED.pack(index, length, os.urandom(8))
 
 
 def read_collected(blobs: Iterable[bytes | bytearray]) -> list[object]:

@@ -4,7 +4,7 @@ import pickle
 import sys
 import threading
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import BinaryIO, Final, cast
 
@@ -19,6 +19,7 @@ from slotyard.runner.operators.outputs import Write
 from slotyard.runner.operators.plan import Plan, Role, Step
 from slotyard.runner.operators.transforms import fork
 from slotyard.runner.program import Exchange, OperatorFailed, Program, Setting
+from slotyard.runner.streaming.plan import StreamPlan
 
 DEFAULT_BUDGET: Final = 256 * limits.MIB
 """For a slot with no limit on memory. One with a limit gives a quarter of it."""
@@ -27,13 +28,14 @@ _loading: Final = threading.Lock()
 """A class that travels by value is incomplete while it is being unpickled, and all threads share it."""
 
 
-def load(code: bytes, blobs: Path) -> Program:
+def load(code: bytes, blobs: Path) -> Program | StreamPlan:
     values.blob_directory = str(blobs)
     modules, plan = pickle.loads(code)
     # Last, so that a module which the node has at the submitter's path is used from there.
     if modules and str(blobs / modules) not in sys.path:
         sys.path.append(str(blobs / modules))
-    return _Dataflow(pickle.loads(plan))
+    loaded = pickle.loads(plan)
+    return loaded if isinstance(loaded, StreamPlan) else _Dataflow(loaded)
 
 
 class _Dataflow:
@@ -41,14 +43,14 @@ class _Dataflow:
         self._plan = plan
 
     def prepare(self, work: Prepare, setting: Setting) -> Report:
-        report = Report(warning=self._call_hook("on_created"), splits={})
+        report = Report(warning=call_hook(self._plan.hooks, "on_created"), splits={})
         for vertex, width in work.widths.items():
             step = self._plan.chains[vertex][0]
             with Blame(step.label):
-                report.splits[vertex] = cast("Source", _load(step.code)).list_splits(width)
+                report.splits[vertex] = cast("Source", load_code(step.code)).list_splits(width)
         for _, _, step in self._sinks():
             with Blame(step.label):
-                cast("Sink", _load(step.code)).prepare(setting)
+                cast("Sink", load_code(step.code)).prepare(setting)
         return report
 
     def run(self, subtask: Subtask, exchange: Exchange, collected: BinaryIO, setting: Setting) -> bytes:
@@ -80,8 +82,8 @@ class _Dataflow:
         for vertex, position, step in self._sinks():
             with Blame(step.label):
                 own = [committables[position] for writer, committables in written if writer == vertex]
-                cast("Sink", _load(step.code)).commit(own, setting)
-        return Report(warning=self._call_hook("on_finished"))
+                cast("Sink", load_code(step.code)).commit(own, setting)
+        return Report(warning=call_hook(self._plan.hooks, "on_finished"))
 
     def clean_up(self, work: CleanUp, setting: Setting) -> Report:
         """A sink that cannot be cleaned up holds back neither the others nor the hook."""
@@ -90,11 +92,13 @@ class _Dataflow:
         for _, _, step in reversed(list(self._sinks())):
             try:
                 with Blame(step.label):
-                    cast("Sink", _load(step.code)).abort(setting)
+                    cast("Sink", load_code(step.code)).abort(setting)
             except OperatorFailed as failure:
                 failures.append(failure)
         warning = (
-            self._call_hook("on_cancelled") if work.cancelled else self._call_hook("on_failed", work.error)
+            call_hook(self._plan.hooks, "on_cancelled")
+            if work.cancelled
+            else call_hook(self._plan.hooks, "on_failed", work.error)
         )
         if failures:
             raise failures[0]
@@ -104,19 +108,20 @@ class _Dataflow:
         for vertex, steps in enumerate(self._plan.chains):
             yield from ((vertex, at, step) for at, step in enumerate(steps) if step.role is Role.SINK)
 
-    def _call_hook(self, name: str, *arguments: str) -> str:
-        """Returns what went wrong, if anything did."""
-        try:
-            if name in self._plan.hooks:
-                cast("Callable[..., object]", _load(self._plan.hooks[name]))(*arguments)
-        except (Exception, SystemExit) as error:
-            drop_own_frames(error)
-            traceback.print_exception(error)
-            return f"the hook {name} raised {describe(error)}"[:500]
-        return ""
+
+def call_hook(hooks: Mapping[str, bytes], name: str, *arguments: str) -> str:
+    """Returns what went wrong, if anything did."""
+    try:
+        if name in hooks:
+            cast("Callable[..., object]", load_code(hooks[name]))(*arguments)
+    except (Exception, SystemExit) as error:
+        drop_own_frames(error)
+        traceback.print_exception(error)
+        return f"the hook {name} raised {describe(error)}"[:500]
+    return ""
 
 
-def _load(code: bytes) -> object:
+def load_code(code: bytes) -> object:
     """Each use gets a copy of its own, so no state passes between subtasks or attempts."""
     with _loading:
         return pickle.loads(code)
@@ -125,13 +130,13 @@ def _load(code: bytes) -> object:
 def _make(step: Step, place: Place, setting: Setting) -> Operator:
     with Blame(step.label):
         if step.role is Role.SINK:
-            return Write(cast("Sink", _load(step.code)), setting, place)
-        return cast("Callable[[Place], Operator]", _load(step.code))(place)
+            return Write(cast("Sink", load_code(step.code)), setting, place)
+        return cast("Callable[[Place], Operator]", load_code(step.code))(place)
 
 
 def _read(step: Step, splits: list[bytes], emit: Emit) -> None:
     with Blame(step.label):
-        source = cast("Source", _load(step.code))
+        source = cast("Source", load_code(step.code))
     batches = (batch for split in splits for batch in source.read(split))
     while True:
         with Blame(step.label):

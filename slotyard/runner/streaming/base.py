@@ -4,10 +4,10 @@ All of an operator's methods are called from one thread, and none from inside an
 1970. A watermark `w` says that no more records are expected with a time below `w`.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from math import inf
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from slotyard.runner.operators.base import Blame
 
@@ -27,6 +27,8 @@ class Batch:
     """The part of the source that they come from, in the source's own chain. Each has a watermark."""
     edge: int = -1
     """For the first operator of a chain, the edge that they came by."""
+    locate: Callable[[int], str] | None = None
+    """The source position of the record at an index, as in "logs/a.log:17". It does not cross an edge."""
 
 
 @dataclass(slots=True)
@@ -49,6 +51,13 @@ class Counts:
     bad: int = 0
 
 
+class Splits(NamedTuple):
+    open: frozenset[str]
+    """Those that may yet yield records."""
+    starved: frozenset[str]
+    """Those of them that wait for records to arrive, and not for their turn."""
+
+
 class Downstream(Protocol):
     """The operators that one feeds. Batches go to one output, and signals to all."""
 
@@ -63,7 +72,7 @@ class Downstream(Protocol):
 
     def set_idle(self, is_idle: bool) -> None: ...
 
-    def set_splits(self, splits: Sequence[str]) -> None: ...
+    def set_splits(self, splits: Splits) -> None: ...
 
 
 class Outlet(Protocol):
@@ -113,8 +122,8 @@ class StreamOperator:
         """An idle stream does not hold back the watermark of those that it joins."""
         self.place.out.set_idle(is_idle)
 
-    def set_splits(self, splits: Sequence[str]) -> None:
-        """In a source's chain: the splits that the subtask now reads, whenever they change."""
+    def set_splits(self, splits: Splits) -> None:
+        """In a source's chain, whenever they change."""
         self.place.out.set_splits(splits)
 
     def due(self) -> float:
@@ -127,7 +136,7 @@ class StreamOperator:
     def finish(self) -> None:
         """The input has ended: emits all that it still holds. It follows `advance(inf)`.
 
-        Snapshots go on afterwards. If one is restored, this is called again, and must not emit the same twice.
+        Snapshots go on afterwards. If one is restored, this is called again, and must not repeat itself.
         """
 
     def flush(self) -> None:

@@ -31,6 +31,8 @@ class StreamStep(NamedTuple):
 
     Sources, sinks and `collect` all have one. Only a step of the same kind can restore it.
     """
+    skips_unreadable: bool = False
+    """For a source. If its side output "bad" is read, what it cannot decode goes there in any case."""
 
 
 class StreamPlan(NamedTuple):
