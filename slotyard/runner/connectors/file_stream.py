@@ -27,6 +27,8 @@ UNFINISHED: Final = (".tmp", ".part", ".partial", ".crdownload")
 """A watch passes over names with these endings, since such files are about to be renamed."""
 
 _DONE: Final = -1
+_PIECES_PER_POLL: Final = 8
+"""Passing over a piece of a CSV file means following its quotes, and no poll may take long."""
 
 
 class _Progress(msgspec.Struct, array_like=True):
@@ -182,7 +184,8 @@ class FileReader:
                     progress.read[number] = _DONE
                 if progress.finished:
                     break
-                yield Polled(name, [], str)
+                if number % _PIECES_PER_POLL == _PIECES_PER_POLL - 1:
+                    yield Polled(name, [], str)
         # A file may turn out to have fewer pieces, as when it is gzipped.
         progress.read = dict.fromkeys(progress.read, _DONE)
 

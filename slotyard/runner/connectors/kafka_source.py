@@ -105,9 +105,10 @@ class KafkaReader:
         restored = {(each.topic, each.number): each for offsets in saved for each in offsets.partitions}
         begun = {topic for offsets in saved for topic in offsets.topics}
         for topic, number in self._listed:
-            self._add(restored.pop((topic, number), None) or self._place(topic, number, topic in begun))
+            if (topic, number) not in restored:
+                self._add(self._place(topic, number, topic in begun))
+        # Listed or not: a broker's metadata can be behind, and an offset must outlast that.
         for (topic, number), partition in restored.items():
-            # A broker's metadata can be behind, and the offset must outlast that.
             if topic in source.topics and self._owns(topic, number):
                 self._add(partition)
         self._closed = threading.Event()

@@ -18,7 +18,7 @@ T = TypeVar("T", contravariant=True)
 class Sink(ABC, Generic[T]):
     """Subclass it, and give an instance to `stream.sink`. Each subtask has its own copy."""
 
-    def open(self, index: int) -> None:  # noqa: B027
+    def open(self, index: int) -> None:
         """Comes first, with the subtask's index. Connect here, since the sink itself has to be pickled."""
 
     @abstractmethod
@@ -38,7 +38,7 @@ class Sink(ABC, Generic[T]):
             "define commit(self, token), or return None"
         )
 
-    def close(self) -> None:  # noqa: B027
+    def close(self) -> None:
         """Comes last, after a failure too. It must keep what `prepare` has staged."""
 
 

@@ -45,7 +45,7 @@ class Source(ABC, Generic[T]):
         It has a thread of its own, and may block. A position must be picklable, and must not change later.
         """
 
-    def acknowledge(self, split: Any, position: Any) -> None:  # noqa: B027
+    def acknowledge(self, split: Any, position: Any) -> None:
         """A completed checkpoint holds this position, so what comes before it will not be asked for again."""
 
 
