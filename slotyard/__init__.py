@@ -22,11 +22,14 @@ if TYPE_CHECKING:
         SlotyardError,
         WaitTimeout,
     )
+    from slotyard.flow.connectors import KafkaRecord, Sink, Source
     from slotyard.flow.flow import Flow
+    from slotyard.flow.keyed import KeyedStream
     from slotyard.flow.restarts import ExponentialDelay, FailureRate, FixedDelay
-    from slotyard.flow.streams import KeyedStream, Stream
+    from slotyard.flow.streams import Stream
     from slotyard.job_file import JobFile
     from slotyard.local_cluster import LocalCluster
+    from slotyard.runner.stateful.process import KeyContext
     from slotyard.status import ApplicationStatus, JobStatus, NodeStatus, QueueStatus, TaskStatus
 
 __version__ = "0.1.0"
@@ -49,6 +52,8 @@ __all__ = [
     "JobFailed",
     "JobFile",
     "JobStatus",
+    "KafkaRecord",
+    "KeyContext",
     "KeyedStream",
     "LocalCluster",
     "NodeStatus",
@@ -56,7 +61,9 @@ __all__ = [
     "PermissionDenied",
     "QueueStatus",
     "Refused",
+    "Sink",
     "SlotyardError",
+    "Source",
     "Stream",
     "TaskStatus",
     "WaitTimeout",
@@ -77,10 +84,14 @@ _MODULES = {
     "Job": "client",
     "JobFile": "job_file",
     "JobStatus": "status",
-    "KeyedStream": "flow.streams",
+    "KafkaRecord": "flow.connectors",
+    "KeyContext": "runner.stateful.process",
+    "KeyedStream": "flow.keyed",
     "LocalCluster": "local_cluster",
     "NodeStatus": "status",
     "QueueStatus": "status",
+    "Sink": "flow.connectors",
+    "Source": "flow.connectors",
     "Stream": "flow.streams",
     "TaskStatus": "status",
 }

@@ -43,6 +43,8 @@ class Link(NamedTuple):
     route: Route = Route.FORWARD
     key: Key | None = None
     name: str = ""
+    side: str = ""
+    """The side output of `node` that it reads, if not the main one."""
 
 
 @dataclass(eq=False, slots=True)
@@ -61,6 +63,13 @@ class Node:
     """For a join, whose code then takes their edges first."""
     blob: bytes = b""
     """An upload that its code reads."""
+    state: str = ""
+    """In streaming mode, the kind of state that it keeps."""
+    timed: bool = False
+    """Its records have event times."""
+    glued: bool = False
+    """It completes the operator that feeds it, so it is in that one's chain whatever the settings."""
+    sides: Sequence[str] = ()
     site: str = field(default_factory=lambda: call_site())
     number: int = field(default_factory=lambda: next(_numbers))
     """It is above those of its inputs."""
@@ -93,7 +102,7 @@ class Graph:
         for node in nodes:
             links = [_settled(link, node) for link in node.inputs]
             fuses = chaining and len(links) == 1 and links[0].route is Route.FORWARD
-            if fuses and len(members[self.vertex_of[links[0].node]]) < _LONGEST_CHAIN:
+            if node.glued or (fuses and len(members[self.vertex_of[links[0].node]]) < _LONGEST_CHAIN):
                 self.vertex_of[node] = self.vertex_of[links[0].node]
             else:
                 self.vertex_of[node] = len(members)

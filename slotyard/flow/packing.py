@@ -11,17 +11,28 @@ from slotyard import limits
 from slotyard.blobs import blob_name
 from slotyard.calls.local_modules import LocalModules
 from slotyard.errors import InvalidRequest
-from slotyard.flow.graph import Chain, Graph, Node, Route
+from slotyard.flow.graph import Chain, Graph, Link, Node, Route
+from slotyard.flow.streaming import Streaming
 from slotyard.runner import values
 from slotyard.runner.operators.iterable import IterableSource
 from slotyard.runner.operators.outputs import Broadcast, Forward, Rebalance
 from slotyard.runner.operators.plan import Plan, Role, Step
 from slotyard.runner.operators.shuffle import Combine, Shuffle
 from slotyard.runner.operators.weights import Batcher
+from slotyard.runner.stateful.transforms import KeysOnly
+from slotyard.runner.streaming import senders
+from slotyard.runner.streaming.plan import StreamPlan, StreamRole, StreamStep
 from slotyard.sizes import format_size
 from slotyard.wire.v1 import jobs_pb2 as pb
 
 _SENDERS: Final = {Route.FORWARD: Forward, Route.REBALANCE: Rebalance, Route.BROADCAST: Broadcast}
+_STREAM_SENDERS: Final[Mapping[Route, Callable[..., object]]] = {
+    Route.FORWARD: senders.Forward,
+    Route.REBALANCE: senders.Rebalance,
+    Route.BROADCAST: senders.Broadcast,
+    Route.KEYED: senders.Keyed,
+}
+_STREAM_ROLES: Final = {Role.SOURCE: StreamRole.SOURCE, Role.SINK: StreamRole.SINK}
 _PATTERNS: Final = {Route.FORWARD: pb.Edge.PATTERN_POINTWISE, Route.BROADCAST: pb.Edge.PATTERN_BROADCAST}
 
 
@@ -40,7 +51,9 @@ def add_graph(spec: pb.JobSpec, graph: Graph, pipelined: bool) -> None:
 class Package:
     """`code`, and the `blobs` that it refers to, by name. Functions are pickled as they now are."""
 
-    def __init__(self, graph: Graph, hooks: Mapping[str, object], budget: int) -> None:
+    def __init__(
+        self, graph: Graph, hooks: Mapping[str, object], budget: int, streaming: Streaming | None
+    ) -> None:
         self.blobs = {blob_name(node.blob): node.blob for node in graph.names if node.blob}
         self._graph = graph
         self._outputs: defaultdict[Node, list[int]] = defaultdict(list)
@@ -49,7 +62,13 @@ class Package:
             self._outputs[edge.link.node].append(number)
             self._inputs[edge.consumer].append(number)
         pickled_hooks = {name: self._pickle(f"the hook {name}", hook) for name, hook in hooks.items()}
-        plan = Plan(list(map(self._steps, graph.chains)), pickled_hooks, budget)
+        plan: Plan | StreamPlan
+        if streaming:
+            plan = streaming.plan(
+                [self._stream_steps(each, streaming.skips) for each in graph.chains], pickled_hooks
+            )
+        else:
+            plan = Plan(list(map(self._steps, graph.chains)), pickled_hooks, budget)
         archive = LocalModules().refresh()
         modules = self._add_blob("the local modules", archive) if archive else ""
         self.code = pickle.dumps((modules, self._pickle("the flow", plan)), 5)
@@ -65,6 +84,31 @@ class Package:
             for number in self._outputs[node]:
                 step_of[node].feeds.append(len(steps))
                 steps.append(self._sender(number))
+        return steps
+
+    def _stream_steps(self, chain: Chain, skips: bool) -> list[StreamStep]:
+        steps: list[StreamStep] = []
+        step_of: dict[Node, StreamStep] = {}
+
+        def add(link: Link | None, step: StreamStep) -> StreamStep:
+            if link:
+                feeder = step_of[link.node]
+                (feeder.sides.setdefault(link.side, []) if link.side else feeder.feeds).append(len(steps))
+            steps.append(step)
+            return step
+
+        for node in chain.nodes:
+            name, role = self._graph.names[node], _STREAM_ROLES.get(node.role, StreamRole.OPERATOR)
+            label, _, code, _ = self._operator(node)
+            if node.kind == "collect":
+                role, code = StreamRole.COLLECT, b""
+            step = StreamStep(name, label, role, code, [], {}, node.state, skips)
+            step_of[node] = add(node.inputs[0] if steps else None, step)
+            for number in self._outputs[node]:
+                link, consumer = self._graph.edges[number]
+                sender = KeysOnly if consumer.kind == "count" else _STREAM_SENDERS[link.route]
+                code = self._pickle("an edge", partial(sender, number))
+                add(link, StreamStep(name, label, StreamRole.OPERATOR, code, [], {}, ""))
         return steps
 
     def _operator(self, node: Node) -> Step:

@@ -16,6 +16,7 @@ from slotyard.client import Client, Job, session_of
 from slotyard.errors import InvalidRequest, Refused, SlotyardError
 from slotyard.flow.graph import Graph, Node
 from slotyard.flow.packing import Package, add_graph
+from slotyard.flow.streaming import Streaming
 from slotyard.local_cluster import client_or_temporary
 from slotyard.options import Options, add_submitter
 from slotyard.runner.connectors.listing import PathName, Paths, checked_path
@@ -49,10 +50,26 @@ class Pipeline:
     chaining: bool
     budget: int
     hooks: Mapping[str, object]
+    streaming: Streaming | None
     nodes: list[Node] = field(default_factory=list)
     sinks: list[Node] = field(default_factory=list)
     written: set[Node] = field(default_factory=set)
     """The sinks that a job has been given, and is not known to have failed."""
+
+    @property
+    def is_streaming(self) -> bool:
+        return self.streaming is not None
+
+    @property
+    def skips(self) -> bool:
+        """Whether bad records are skipped."""
+        return self.streaming is not None and self.streaming.skips
+
+    def require_streaming(self, what: str, otherwise: str = "") -> None:
+        if not self.streaming:
+            raise InvalidRequest(
+                f'{what} needs Flow(mode="streaming"), which also runs on input that ends{otherwise}'
+            )
 
     def add(self, node: Node) -> Node:
         self.nodes.append(node)
@@ -74,7 +91,7 @@ class Pipeline:
         if not sinks:
             raise InvalidRequest(
                 "the flow has no sink, so it would do nothing; end a stream with write_text, write_jsonl, "
-                "write_csv or write_parquet, or call its collect()"
+                "write_csv, write_parquet, write_kafka or sink, or call its collect()"
             )
         return Graph(sinks, self.chaining)
 
@@ -87,12 +104,14 @@ class Pipeline:
         spec.dataflow.slot.CopyFrom(spec.vertices.pop())
         add_graph(spec, graph, self.pipelined)
         check_spec(spec)
+        if self.streaming:
+            self.streaming.check_width(_widest(spec))
         return spec, upload
 
     def submission(self, sinks: Sequence[Node]) -> Submission:
         graph = self.graph(sinks)
         spec, upload = self.spec(graph)
-        package = Package(graph, self.hooks, self.budget)
+        package = Package(graph, self.hooks, self.budget, self.streaming)
         spec.dataflow.code = package.code
         spec.dataflow.blobs.extend(package.blobs)
         return Submission(spec, package, upload)
@@ -135,10 +154,17 @@ def _session(client: Client | None, spec: pb.JobSpec) -> Iterator[Session]:
         yield session_of(client)
 
 
+def _widest(spec: pb.JobSpec) -> int:
+    widths = [vertex.operators.parallelism for vertex in spec.vertices]
+    if spec.dataflow.HasField("streaming"):
+        widths += [spec.dataflow.slot.throttle, spec.dataflow.min_parallelism]
+    return max(widths)
+
+
 def _cpus_needed(spec: pb.JobSpec) -> int:
     """A temporary cluster has room for the widest region, however few cores the machine has."""
     together = any(edge.pipelined for edge in spec.edges) or spec.strategy == "eager"
-    slots = max(vertex.operators.parallelism for vertex in spec.vertices) if together else 1
+    slots = _widest(spec) if together or spec.dataflow.HasField("streaming") else 1
     return max(math.ceil(slots * (spec.dataflow.slot.resources.cpus or 1)), processes.usable_cpus())
 
 

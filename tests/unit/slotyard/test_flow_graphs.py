@@ -63,7 +63,7 @@ def test_pipelined_edges_join_regions(capsys):
     [
         ({"scheduler": "adaptive_batch"}, 'did you mean "adaptive-batch"'),
         ({"strategy": "fast"}, "unknown strategy"),
-        ({"mode": "streaming"}, "unknown mode"),
+        ({"mode": "stream"}, "unknown mode"),
         ({"parallelism": 0}, "parallelism: 0 must be"),
         ({"scheduler": "adaptive-batch", "exchange": "pipelined"}, "use blocking edges"),
         ({"strategy": "eager", "exchange": "blocking"}, "make every edge pipelined"),

@@ -1,0 +1,1 @@
+"""The operators of a streaming dataflow: its transforms, keyed state, timers and windows."""
