@@ -164,7 +164,8 @@ def _job_row(job: JobStatus, with_priority: bool) -> list[str]:
 def _print_job(job: Job) -> None:
     found = job.status()
     details = wording.job_details(found)
-    if wording.job_word(found) == "waiting" or _resizing(found.allocations) or _is_narrow(found):
+    held_up = wording.job_word(found) in ("waiting", "restarting")
+    if held_up or _resizing(found.allocations) or _is_narrow(found):
         details.insert(1, ("why", job.why().message))
     print(plain("\n".join([f"job {found.id}: {found.name}", *_detail_lines(details)])))
     if found.vertices:

@@ -47,6 +47,8 @@ def task_cause(task: TaskStatus) -> str:
 
 
 def job_word(job: JobStatus) -> str:
+    if job.stream and job.state == JobState.RESTARTING:
+        return "restarting"  # All of its tasks do, unlike a batch job's.
     if job.state in (JobState.CREATED, JobState.RUNNING, JobState.RESTARTING):
         busy = (TaskState.DEPLOYING, TaskState.INITIALIZING, TaskState.RUNNING, TaskState.CANCELING)
         if any(job.tasks.get(state) for state in busy):
