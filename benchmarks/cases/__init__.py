@@ -3,10 +3,22 @@
 from collections.abc import Mapping
 from typing import Final
 
-from benchmarks.cases import calls, commands, core, graph, idle, latency, resize, scale, startup, words
+from benchmarks.cases import (
+    calls,
+    commands,
+    core,
+    graph,
+    idle,
+    latency,
+    resize,
+    scale,
+    startup,
+    stream,
+    words,
+)
 from benchmarks.model import Benchmark
 
 BENCHMARKS: Final[Mapping[str, Benchmark]] = {
     case.BENCHMARK.name: case.BENCHMARK
-    for case in (calls, latency, commands, startup, resize, idle, scale, core, graph, words)
+    for case in (calls, latency, commands, startup, resize, idle, scale, core, graph, words, stream)
 }

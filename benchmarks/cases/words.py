@@ -2,7 +2,7 @@
 
 import os
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Final
 
@@ -19,12 +19,16 @@ COPIES: Final = 10
 GROWTH: Final = f"time, {COPIES * SIZE // MB} MB over {SIZE // MB}"
 
 
-def checked_seconds(count: CountWords, path: Path, expected: Mapping[str, int]) -> float:
-    counted = count(path)
-    pairs = list(counted.counts)
+def check_counts(counts: Iterable[tuple[str, int]], expected: Mapping[str, int]) -> None:
+    pairs = list(counts)
     check(len(pairs), len(expected))
     if missing := expected.items() - set(pairs):
         raise WrongResult(f"{len(missing):,} counts differ, such as the expected {min(missing)}")
+
+
+def checked_seconds(count: CountWords, path: Path, expected: Mapping[str, int]) -> float:
+    counted = count(path)
+    check_counts(counted.counts, expected)
     return counted.seconds
 
 

@@ -53,6 +53,9 @@ class Contender(Protocol):
     def word_counter(self) -> AbstractContextManager[CountWords]:
         """Get ready to count the words of a file, in `SLOTS` slots."""
 
+    def running_counter(self) -> AbstractContextManager[CountWords]:
+        """Likewise, but as a stream that gives a word's count so far each time that it occurs."""
+
 
 def timed(count: Callable[[Path], Iterable[tuple[str, int]]]) -> CountWords:
     def count_words(path: Path) -> Counted:

@@ -1,6 +1,7 @@
 """Bytewax with one process for each slot, and no recovery store."""
 
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Final
 
@@ -11,11 +12,15 @@ from benchmarks.contenders import SLOTS, Counted, CountWords
 ADDRESSES: Final = [f"127.0.0.1:{2101 + slot}" for slot in range(SLOTS)]
 
 
-def count(path: Path) -> Counted:
+def count(program: str, path: Path) -> Counted:
     with corpus.divided(path, SLOTS) as directory:
         processes = ([directory, slot, *ADDRESSES] for slot in range(SLOTS))
-        return environments.count_with("bytewax", "bytewax_words", *processes)
+        return environments.count_with("bytewax", program, *processes)
 
 
 def word_counter() -> AbstractContextManager[CountWords]:
-    return nullcontext(count)
+    return nullcontext(partial(count, "bytewax_words"))
+
+
+def running_counter() -> AbstractContextManager[CountWords]:
+    return nullcontext(partial(count, "bytewax_stream"))

@@ -1,4 +1,4 @@
-"""Counts the words of a directory's files with PyFlink's DataStream API, as its tutorial does."""
+"""Counts the words of a directory's files with PyFlink's DataStream API, in batch or streaming mode."""
 
 import sys
 import time
@@ -21,8 +21,8 @@ def local_environment(mode: RuntimeExecutionMode, slots: int) -> StreamExecution
     return environment
 
 
-def main(output: str, directory: str, slots: str) -> None:
-    environment = local_environment(RuntimeExecutionMode.BATCH, int(slots))
+def main(output: str, directory: str, slots: str, mode: str) -> None:
+    environment = local_environment(RuntimeExecutionMode[mode], int(slots))
     source = FileSource.for_record_stream_format(StreamFormat.text_line_format(), directory).build()
     # Collecting is far slower than writing files, since each record takes several calls into the JVM.
     parts = Path(f"{output}.parts")
@@ -41,8 +41,15 @@ def main(output: str, directory: str, slots: str) -> None:
     job = environment.execute_async("words")
     started = time.monotonic()
     job.get_job_execution_result().result()
+    ended = time.monotonic()
     lines = (line.split() for part in parts.rglob("part-*") for line in part.read_text().splitlines())
-    tally.save(output, started, [(word, int(count)) for word, count in lines])
+    counts = [(word, int(count)) for word, count in lines]
+    if mode == "BATCH":
+        tally.save(output, started, counts)
+    else:
+        latest = tally.Latest()
+        latest.add(sorted(counts))
+        tally.save(output, started, latest.checked(), ended)
 
 
 if __name__ == "__main__":
