@@ -55,6 +55,19 @@ def file_sink(sink: FileSink, *, streaming: bool) -> FileSink | RollingSink:
     return RollingSink(sink) if streaming else sink
 
 
+def refuse_own_output(codes: Sequence[object]) -> None:
+    """A stream lists its files again at each restart, and `overwrite` deletes parts at the start."""
+    sources = [code for code in codes if isinstance(code, FileStream)]
+    for sink in (code for code in codes if isinstance(code, RollingSink)):
+        parts = sink.likely_parts()
+        for stream in sources:
+            if any(map(stream.source.would_read, parts)):
+                raise InvalidRequest(
+                    f"the flow reads {stream.label}, which takes in its own output in {sink.label}; "
+                    "write to a directory outside its input"
+                )
+
+
 def user_source(source: Source[T] | Callable[[], Iterable[T]]) -> UserSource:
     if isinstance(source, Source):
         if source.watch is not None and (type(source.watch) not in (int, float) or not source.watch > 0):

@@ -80,8 +80,9 @@ class FileReader:
                 progress = self._known.setdefault(os.fsdecode(saved.name), blank)
                 progress.read.update({piece: saved.read[piece] for piece in mine if piece in saved.read})
         self._queue: deque[File] = deque()
-        self._open: dict[str, None] = {}
         self._settling: set[File] = set()
+        self._arrived: list[File] = []
+        """Its share of the files that are settling, but for any that keep changing."""
         self._next_listing = 0.0
         self._polls: Generator[Polled, None, None] | None = None
         self._most = 0
@@ -101,12 +102,13 @@ class FileReader:
         if polled := next(self._polls, None):
             return polled
         name = printable(self._queue.popleft().name)
-        self._open.pop(name, None)
         self._polls = None
         return Polled(name, [], str)
 
     def splits(self) -> Collection[str]:
-        return self._open.keys()
+        # The file that is last in line holds the watermark back for all before it, which may be thousands.
+        ends = [self._queue[0], self._queue[-1]] if self._queue else []
+        return {printable(file.name) for file in (*ends, *self._arrived[-1:])}
 
     def idle(self) -> Collection[str]:
         return ()
@@ -139,7 +141,8 @@ class FileReader:
                 )
             if watch is not None:
                 del self._known[name]
-        settled, self._settling = self._settling, set()
+        settled, self._settling, self._arrived = self._settling, set(), []
+        seen = {file.name for file in settled}
         for file in files.values():
             if progress := self._known.get(file.name):
                 self._check_same(file, progress)
@@ -147,13 +150,16 @@ class FileReader:
                 progress = self._admit(file)
             if not progress and watch is not None and not file.name.endswith(UNFINISHED):
                 self._settling.add(file)
+                if file.name not in seen and self._share(os.fsencode(file.name), self._pieces(file)):
+                    self._arrived.append(file)
             if progress and not progress.finished:
                 self._queue.append(file)
-                self._open[printable(file.name)] = None
+
+    def _pieces(self, file: File) -> int:
+        return min(-(-file.size // self._stream.piece_bytes), MOST_PIECES)
 
     def _admit(self, file: File) -> _Progress | None:
-        name = os.fsencode(file.name)
-        pieces = min(-(-file.size // self._stream.piece_bytes), MOST_PIECES)
+        name, pieces = os.fsencode(file.name), self._pieces(file)
         if not (mine := self._share(name, pieces)):
             return None
         fingerprint = self._source.fingerprint(file)

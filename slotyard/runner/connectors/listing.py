@@ -102,6 +102,11 @@ class Inputs:
                 raise OperatorFailed(f"cannot read {name} on {this_node()}: {error.strerror}") from None
         return list(files.values())
 
+    def would_read(self, path: str) -> bool:
+        """Whether a file there would be listed, as far as names tell. It need not exist."""
+        names = os.path.normpath(path).split("/")
+        return any(_covers(os.path.normpath(self.path(each)).split("/"), names) for each in self._patterns)
+
     def _matches(self, pattern: str) -> list[str]:
         if os.path.lexists(self.path(pattern)):
             return [pattern]
@@ -169,6 +174,18 @@ class Inputs:
                 "save it to a file first"
             )
         return File(name, status.st_size, status.st_mtime_ns)
+
+
+def _covers(pattern: list[str], names: list[str]) -> bool:
+    if not pattern:
+        return all(name[0] not in "._" for name in names)
+    if not names:
+        return False
+    visible = not names[0].startswith(".") or pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _covers(pattern[1:], names) or (visible and _covers(pattern, names[1:]))
+    matches = names[0] == pattern[0] or (visible and fnmatch.fnmatchcase(names[0], pattern[0]))
+    return matches and _covers(pattern[1:], names[1:])
 
 
 def _entries(directory: str) -> list[os.DirEntry[str]]:

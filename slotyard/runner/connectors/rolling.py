@@ -51,6 +51,14 @@ class RollingSink:
         self._sink = sink
         self.label = sink.label
 
+    def likely_parts(self) -> list[str]:
+        """Paths that stand for all that it would write or delete."""
+        sink = self._sink
+        with suppress(OSError):
+            if sink.overwrite and (parts := sink.parts()):
+                return [str(sink.directory / name) for name in (f"{PART}0{sink.extension}", *parts)]
+        return [str(sink.directory / f"{PART}0{sink.extension}")]
+
     def begin(self, restored: Sequence[bytes], setting: Setting) -> None:
         sink, ledgers = self._sink, decode_states(restored, _Ledger, self.label)
         own = self._continuing(ledgers, 0, setting)

@@ -76,6 +76,9 @@ class FileSource(ABC):
     def files(self, *, watched: bool) -> list[File]:
         return self._inputs.present() if watched else self._files()
 
+    def would_read(self, path: str) -> bool:
+        return self._inputs.would_read(path)
+
     def pieces(self, file: File, count: int) -> Generator[Piece, None, None]:
         """At most `count`. The same file is always cut in the same places."""
         with self._open(file) as stream:

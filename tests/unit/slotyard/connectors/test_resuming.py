@@ -10,14 +10,14 @@ from pathlib import Path
 import pytest
 
 from slotyard.errors import InvalidRequest
-from slotyard.flow.connectors import Source, file_source, user_source
+from slotyard.flow.connectors import Source, file_sink, file_source, refuse_own_output, user_source
 from slotyard.runner.connectors.base import Records
 from slotyard.runner.connectors.csv_files import CsvSource
 from slotyard.runner.connectors.file_stream import FileStream
 from slotyard.runner.connectors.jsonl import JsonlSource
 from slotyard.runner.connectors.parquet import ParquetSource
 from slotyard.runner.connectors.sequence import SequenceStream
-from slotyard.runner.connectors.text import TextSource
+from slotyard.runner.connectors.text import TextSink, TextSource
 from slotyard.runner.program import OperatorFailed
 from tests.readers import drain, read_with_restarts
 from tests.support import until
@@ -235,3 +235,33 @@ def test_bad_sources_are_refused():
         user_source(Counter)
     with pytest.raises(OperatorFailed, match="an integer or a string"):
         user_source(Counter([1.5])).check()
+
+
+def test_a_stream_may_not_read_its_own_output():
+    def check(path):
+        sink = file_sink(TextSink("data/out", overwrite=True), streaming=True)
+        refuse_own_output([file_source(TextSource(path), streaming=True), sink])
+
+    os.makedirs("data/out")
+    Path("data/out/part-7.csv").touch()
+    for path in ("data/out/", ".", "**/*.txt", "data/*", "data/out/part-7.csv"):
+        with pytest.raises(InvalidRequest, match="its own output"):
+            check(path)
+    for path in ("data/in", "data/*.txt", "**/*.log", "data/output", "data/out/notes.txt"):
+        check(path)
+
+
+def test_files_hold_the_watermark_from_when_they_are_found_unless_they_keep_changing():
+    reader = watching()
+    for name in "abc":
+        Path("in", name).write_text("1\n")
+    Path("in/0-growing").write_text("1\n")
+    assert reader.poll(1) is None
+    assert reader.splits() == {"in/c"}
+
+    Path("in/0-growing").write_text("1\n2\n")
+    assert reader.poll(1).split == "in/a"
+    assert reader.splits() == {"in/a", "in/c"}
+    for _ in range(5):
+        reader.poll(1)
+    assert reader.splits() == set()
