@@ -61,12 +61,14 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         if change.memory == 0 and any(label.memory_max for label in labels):
             raise Refused(f"the memory of job {request.id} grows from its request, so that cannot be 0")
         if parallelism and job.stream:
-            check_rescale(self._runtime, job, parallelism)
+            check_rescale(job, parallelism)
         application, keys = job.holdings.application, job.ask_keys(numbers)
         assert application
         if change.names and (cause := self._rm.why_not_resize(application, change, keys)):
             raise Refused(cause)
-        if change.names and (cause := why_too_large(self._rm, job.graph, change)):
+        if (change.names or parallelism) and (
+            cause := why_too_large(self._rm, job.graph, change, parallelism)
+        ):
             raise Refused(cause)
         with self._runtime.event() as now:
             job.resize(numbers, change, parallelism, time_limit, now)
@@ -77,7 +79,9 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         if request.wait:
             await self._runtime.until(
                 request.id,
-                lambda: _has_converged(application, keys) and (job.ended or not job.resizing),
+                lambda: (
+                    _has_converged(application, keys) and (job.ended or not (parallelism and job.resizing))
+                ),
             )
             if request.id not in self._dispatcher.jobs:
                 raise Refused(f"job {request.id} ended as {job.graph.state} before the resize was complete")

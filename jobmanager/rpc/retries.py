@@ -76,18 +76,21 @@ async def still_awaited(runtime: Runtime, job: JobSummary, spec: pb.JobSpec) -> 
     ]
 
 
+async def last_retry(runtime: Runtime, job: int) -> int:
+    """The latest job that retries this one, or 0."""
+    live = [
+        each.graph.id for each in runtime.dispatcher.jobs.values() if each.graph.plan.label.retry_of == job
+    ]
+    await runtime.durable()
+    ended = await runtime.journal.read(
+        lambda journal: journal.latest_ended(1, lambda each: each.label.retry_of == job)
+    )
+    return max([0, *live, *(each.id for each in ended)])
+
+
 async def _latest_retry(runtime: Runtime, child: int, parent: int) -> int:
-    while True:
-        live = [
-            each.graph.id
-            for each in runtime.dispatcher.jobs.values()
-            if each.graph.plan.label.retry_of == parent
-        ]
-        await runtime.durable()
-        ended = await _last_ended_retry(runtime, parent)
-        if not (live or ended):
-            break
-        parent = max([*live, *(each.id for each in ended)])
+    while later := await last_retry(runtime, parent):
+        parent = later
     if (
         parent not in runtime.dispatcher.jobs
         and (await runtime.stored_summary(parent)).state is not JobState.FINISHED
@@ -97,12 +100,6 @@ async def _latest_retry(runtime: Runtime, child: int, parent: int) -> int:
             f"retry that first: slotyard retry {parent}"
         )
     return parent
-
-
-async def _last_ended_retry(runtime: Runtime, job: int) -> list[JobSummary]:
-    return await runtime.journal.read(
-        lambda journal: journal.latest_ended(1, lambda each: each.label.retry_of == job)
-    )
 
 
 def _narrow(vertex: pb.Vertex, finished: Sequence[int]) -> None:

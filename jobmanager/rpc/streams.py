@@ -5,7 +5,6 @@ from contextlib import suppress
 from jobmanager.execution.checkpoints import StreamState
 from jobmanager.execution.plan import JobId
 from jobmanager.runtime import Runtime
-from jobmanager.scheduling.admission import most_slots
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.streaming.coordinator import Savepoint
 from jobmanager.scheduling.streaming.gauges import Metrics
@@ -56,7 +55,7 @@ def add_live_figures(status: pb.JobStatus, run: StreamingRun, state: StreamState
             vertex.metrics.CopyFrom(_metrics(metrics))
 
 
-def check_rescale(runtime: Runtime, job: DefaultScheduler, parallelism: int) -> None:
+def check_rescale(job: DefaultScheduler, parallelism: int) -> None:
     graph, dataflow = job.graph, job.graph.plan.dataflow
     assert dataflow and dataflow.streaming
     if parallelism > (most := graph.stream.key_groups or limits.PARALLELISM):
@@ -67,19 +66,6 @@ def check_rescale(runtime: Runtime, job: DefaultScheduler, parallelism: int) -> 
         raise Refused(
             f"every operator of job {graph.id} has a parallelism of its own, which a resize leaves alone"
         )
-    if not dataflow.streaming.adaptive:
-        could = most_slots(
-            runtime.dispatcher.rm,
-            JobId(runtime.dispatcher.last_job + 1),
-            graph.plan,
-            min(parallelism, limits.GANG),
-        )
-        if could < parallelism:
-            raise Refused(
-                f"job {graph.id} would need {parallelism:,} slots at once, "
-                f"and its nodes and quotas allow {could:,}\n"
-                "only the adaptive scheduler runs with fewer than its parallelism"
-            )
 
 
 async def take_savepoint(runtime: Runtime, request: pb.SavepointJobRequest) -> pb.SavepointJobResponse:

@@ -55,7 +55,13 @@ class Submissions:
         spec = await asyncio.to_thread(retries.spec_for_retry, stored, summary, finished, request)
         await retries.still_awaited(self._runtime, summary, spec)
         plan = await asyncio.to_thread(specs.plan_new, spec, summary.label.user, job, summary.label.groups)
-        return await self._admit(plan, spec, job, retries.inherited(plan, summary, finished))
+        async with self._keys:
+            if summary.stream and (later := await retries.last_retry(self._runtime, job)):
+                raise Refused(
+                    f"job {later} has already gone on from the last checkpoint of job {job}\n"
+                    "retry that one, or output would be repeated"
+                )
+            return await self._admit(plan, spec, job, retries.inherited(plan, summary, finished))
 
     async def _admit(
         self, plan: JobPlan, spec: pb.JobSpec, uploads_of: int, finished: Sequence[int] = ()

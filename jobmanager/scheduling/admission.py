@@ -47,10 +47,16 @@ def most_slots(rm: RMProxy, job: JobId, plan: JobPlan, most: int) -> int:
     )
 
 
-def why_too_large(rm: RMProxy, graph: ExecutionGraph, change: Change) -> str | None:
+def why_too_large(rm: RMProxy, graph: ExecutionGraph, change: Change, parallelism: int = 0) -> str | None:
     """Why a dataflow's widest region could not start after a resize. The core may not know of it yet."""
     plan, vertex = graph.plan, graph.vertices[0].plan
-    if not plan.dataflow or (count := plan.dataflow.slots_at_once) < 2:
+    if not plan.dataflow:
+        return None
+    count = plan.dataflow.slots_at_once
+    if streaming := plan.dataflow.streaming:
+        count = max(each or parallelism or vertex.label.throttle for each in plan.dataflow.parallelism)
+        count = min(count, plan.dataflow.bounds.least) if streaming.adaptive else count
+    if count < 2:
         return None
     resized = replace(
         vertex, label=replace(vertex.label, resources=change.applied_to(vertex.label.resources))

@@ -8,7 +8,7 @@ from jobmanager.scheduling.records import StoredJob
 from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_reports import Reports
-from slotyard.states import Reason, TaskState
+from slotyard.states import TaskState
 
 
 def restore(job: DefaultScheduler, stored: StoredJob, gateways: Mapping[str, Gateway], now: Now) -> None:
@@ -50,6 +50,8 @@ def reconcile(
     ]
     reports.take_back(slot, missing, now)
     _repeat_instructions(slot, held.subtasks if held else (), now)
+    if slot.preemption and slot.executions:
+        job.preempt(slot, slot.preemption, now)
     job.send_time_limit(slot, now)
     if slot.state is SlotState.RECOVERING:
         slot.pool.activate(slot, now)
@@ -86,6 +88,3 @@ def _repeat_instructions(slot: Slot, on_node: Sequence[int], now: Now) -> None:
     for subtasks, stop_running in ((stop, True), (withdraw, False)):
         if subtasks:
             slot.gateway.send(CancelTasks(slot.id, subtasks, stop_running), now.steady)
-    if slot.preemption and on_node:
-        preempt = CancelTasks(slot.id, list(on_node), True, Reason.PREEMPTED, slot.preemption)
-        slot.gateway.send(preempt, now.steady)

@@ -17,15 +17,11 @@ def yunikorn_cases(file_name):
     return _each(SHARED / "cases" / "yunikorn" / file_name, lambda found: [(c["name"], c) for c in found])
 
 
-def flink_cases(*kinds, besides=None):
-    """Runs a test once for each case of these kinds, or else of every kind `besides` those."""
+def flink_cases(*kinds):
+    """Runs a test once for each case of these kinds."""
 
     def chosen(found):
-        return [
-            (case["id"], case)
-            for case in found["cases"]
-            if (case["kind"] in kinds if kinds else case["kind"] not in besides)
-        ]
+        return [(case["id"], case) for case in found["cases"] if case["kind"] in kinds]
 
     return _each(SHARED / "cases" / "flink.json", chosen)
 

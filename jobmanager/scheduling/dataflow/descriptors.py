@@ -43,7 +43,7 @@ class Descriptors:
         """None if it makes no sense. User code can write to any descriptor of its runner."""
         try:
             report = msgspec.msgpack.decode(value, type=deployment.Report)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
         if not self._layout.is_operator(bundle[0].subtask):
             return msgspec.structs.replace(report, subtasks=[deployment.SubtaskResult()])
@@ -102,6 +102,6 @@ def read_failure(bundle: Sequence[Execution], value: bytes) -> deployment.Failur
     """A runner that crashes leaves none."""
     try:
         failure = msgspec.msgpack.decode(value, type=deployment.Failure)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return deployment.Failure()
     return failure if 0 <= failure.position < len(bundle) else deployment.Failure()

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Final
 
 from jobmanager.execution.attempt import Detail, Execution
+from jobmanager.execution.restarts import Restarts
 from jobmanager.scheduling.dataflow.failover import NOT_ITS_FAULT, RegionFailover
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.ledger import End
@@ -24,6 +25,12 @@ class StreamFailover(RegionFailover):
     def strikes(self) -> Counter[str]:
         """By reason, the restarts since the last checkpoint."""
         return Counter()
+
+    def forgive(self) -> None:
+        """Call when a checkpoint has completed."""
+        self.strikes.clear()
+        if self._layout.plan.streaming and not self._layout.plan.streaming.own_restarts:
+            self._restarts = Restarts(self._layout.plan.restart, self._graph.id)
 
     def fail_round(self, execution: Execution, message: str, now: Now) -> None:
         """For a failure that ends no task by itself."""

@@ -36,6 +36,7 @@ START_PATIENCE: Final = 0.2
 """With fewer slots than it would like, a round starts once no more have come for this long."""
 GROWTH_PATIENCE: Final = 1.0
 """Likewise for a running job, since nodes tend to come in bursts."""
+IN_PLACE_PATIENCE: Final = 3.0
 _NOTICES: Final["msgspec.msgpack.Decoder[events.Notice]"] = msgspec.msgpack.Decoder(events.Notice)
 
 
@@ -70,6 +71,7 @@ class StreamingRun(DataflowRun):
         self._phase = _Phase.PREPARING
         self._round: list[Slot] = []
         self._unjournalled = 0
+        self._growing_since = self._settled_at = 0.0
         self._rescale_cause = ""
         self._hurried = False
         """The slots at hand were chosen before the last round ended."""
@@ -122,7 +124,7 @@ class StreamingRun(DataflowRun):
             return
         try:
             notice = _NOTICES.decode(event.data)
-        except (msgspec.DecodeError, UnicodeDecodeError):
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return  # User code can write to any descriptor of its runner.
         if isinstance(notice, events.Progress):
             for gauge in notice.gauges:
@@ -137,11 +139,17 @@ class StreamingRun(DataflowRun):
             pool.offer_back(False, now)
         self._follow_round(now)
         self._launcher.release_outgrown(now)
+        if self._phase is not _Phase.EXECUTING:
+            self._growing_since = self._settled_at = now.steady
         if self._phase is _Phase.WAITING:
             self._launch(now)
+            if not self._holdings.slots:
+                self.coordinator.refuse_savepoints("it is waiting for slots")
         elif self._phase is _Phase.EXECUTING:
             self._enforce_deadlines(now)
-            self.coordinator.advance(self.gauges.ready, self._ending_wanted(now), now)
+            self.coordinator.advance(
+                self.gauges.ready and not self._failover.pending, self._ending_wanted(now), now
+            )
         if self._phase in (_Phase.PREPARING, _Phase.OVER):
             super().advance(now)
             return
@@ -233,6 +241,7 @@ class StreamingRun(DataflowRun):
                 [each for each in self._holdings.slots.values() if each.executions],
                 _Phase.EXECUTING,
             )
+            self._growing_since = self._settled_at = now.steady
             self.coordinator.round_began(self._round, True, now)
 
     def _end_round(self, why: str, phase: _Phase) -> None:
@@ -309,6 +318,8 @@ class StreamingRun(DataflowRun):
             self._rescale_cause = next(
                 (each.preemption for each in self._round if each.preemption), "a slot was taken back"
             )
+        elif self._cannot_grow_in_place(now):
+            self._rescale_cause = "a slot could not grow where it was"
         elif parallelism is None or parallelism == self._topology.parallelism:
             return Ending.NONE
         elif count >= desired_slots(wishes) or steady >= GROWTH_PATIENCE:
@@ -319,9 +330,21 @@ class StreamingRun(DataflowRun):
             return Ending.NONE
         return Ending.RESCALE
 
+    def _cannot_grow_in_place(self, now: Now) -> bool:
+        """Such a slot is replaced by a larger one once it is empty."""
+        if not any(slot.allocation and slot.allocation.growth for slot in self._round):
+            self._growing_since = now.steady
+        return now.steady - self._growing_since > IN_PLACE_PATIENCE
+
     def _enforce_deadlines(self, now: Now) -> None:
+        if self.gauges.ready and not self._graph.stream.ending:
+            self._settled_at = now.steady
+        elif now.steady - self._settled_at > self._plan.timeout:
+            what = "commit their output and end" if self._graph.stream.ending else "restore their state"
+            self._fail(f"its tasks did not {what} within the checkpoint timeout", now)
+            return
         for slot in [slot for slot, deadline in self._deadlines.items() if now.steady >= deadline]:
-            del self._deadlines[slot]
+            self._deadlines[slot] = now.steady + GROWTH_PATIENCE  # The order may be lost with a connection.
             stop = CancelTasks(slot.id, list(slot.executions)[:1], True, Reason.PREEMPTED, slot.preemption)
             slot.gateway.send(stop, now.steady)
 
@@ -343,7 +366,7 @@ class StreamingRun(DataflowRun):
         if state.ending is Ending.RESCALE:
             state = replace(state, rescales=state.rescales + 1, last_rescale=self._rescale_cause)
         self._graph.stream = state
-        self._failover.strikes.clear()
+        self._failover.forgive()
 
     def _fail(self, message: str, now: Now) -> None:
         running = (each for slot in self._round for each in slot.executions.values())

@@ -1,25 +1,29 @@
 """The slots of a streaming job: those that it cannot do without in one grant, and the rest one by one."""
 
+from typing import Final
+
 from jobmanager.scheduling.dataflow.launcher import Launcher, will_stay
 from jobmanager.scheduling.events import Now
 from jobmanager.scheduling.slot import Slot, SlotState
 from jobmanager.scheduling.slot_pool import SlotPool
+
+_HELD: Final = 100_000
 
 
 class StreamSlots:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._gangs: dict[int, SlotPool] = {}
-        """By size, since a resize changes how many it needs."""
+        """By number, which says how many slots a gang adds, and to how many."""
         self._count, self._since = 0, 0.0
         launcher.common.limit, launcher.common.recallable = 0, False
 
-    def pool(self, gang: int) -> SlotPool:
-        if gang and gang not in self._gangs:
-            pool = self._gangs[gang] = self._launcher.new_pool(gang, gang)
+    def pool(self, number: int) -> SlotPool:
+        if number and number not in self._gangs:
+            pool = self._gangs[number] = self._launcher.new_pool(number, number % _HELD)
             pool.recallable = False
             self._launcher.lent.append(pool)
-        return self._gangs[gang] if gang else self._launcher.common
+        return self._gangs[number] if number else self._launcher.common
 
     def staying(self) -> list[Slot]:
         return [slot for pool in self._launcher.pools for slot in pool.slots.values() if will_stay(slot)]
@@ -38,11 +42,11 @@ class StreamSlots:
         return now.steady - self._since
 
     def declare(self, lower: int, upper: int, running: bool) -> None:
-        short = self._is_short(lower, running)
-        if short:
-            self.pool(lower)
-        for size, pool in self._gangs.items():
-            pool.declare(size if short and size == lower else 0)
+        held = len(self.staying()) if running else 0
+        short = self._is_short(lower, running) or (running and held < lower)
+        wanted = self.pool(held * _HELD + lower - held) if short else None
+        for number, pool in self._gangs.items():
+            pool.declare(number % _HELD if pool is wanted else 0)
         in_gangs = sum(will_stay(slot) for pool in self._gangs.values() for slot in pool.slots.values())
         self._launcher.common.declare(0 if short else max(0, upper - in_gangs))
 

@@ -1,21 +1,18 @@
-"""Every case that no other file runs shows here, so that none passes unseen."""
+"""Every case that no other file runs fails here, so that none passes unseen."""
 
-import pytest
+import json
 
-from tests.conformance.cases import flink_cases
+from tests.conformance.cases import SHARED
+from tests.support import require
 
-RUN = {"wiring", "regions", "slot_sharing", "schedule", "batch_parallelism", "failover", "restart"}
-STREAMING = {
-    "adaptive_parallelism",
-    "checkpoint_plan",
-    "default_max_parallelism",
-    "key_group_ranges",
-    "list_state_rescale",
-    "watermarks",
+RUN = {
+    *("wiring", "regions", "slot_sharing", "schedule", "batch_parallelism", "failover", "restart"),
+    *("adaptive_parallelism", "checkpoint_plan", "default_max_parallelism", "key_group_ranges"),
+    *("list_state_rescale", "watermarks"),
 }
 
 
-@flink_cases(besides=RUN)
-def test_kind_is_known(case):
-    assert case["kind"] in STREAMING, "no test runs cases of this kind"
-    pytest.skip("Slotyard has no streaming dataflows")
+def test_every_kind_of_case_is_run():
+    path = SHARED / "cases" / "flink.json"
+    require(path.exists(), str(path))
+    assert {case["kind"] for case in json.loads(path.read_text(encoding="utf-8"))["cases"]} <= RUN

@@ -8,6 +8,7 @@ import pytest
 
 from jobmanager.core.resizing import Change
 from jobmanager.execution.attempt import Detail
+from jobmanager.scheduling.admission import why_too_large
 from jobmanager.scheduling.streaming.coordinator import Savepoint
 from tests.core import config
 from tests.queues import queue
@@ -88,6 +89,7 @@ def test_the_default_scheduler_keeps_running_until_all_its_new_slots_are_in_hand
     for _ in range(20):
         world.work(seconds=0.25)
         assert world.width() == 2
+    assert len(world.dispatcher.jobs[job].slots) == 2
     world.add_node("b", 1)
     world.until(lambda: world.width() == 4)
 
@@ -148,6 +150,32 @@ def test_it_outlasts_any_number_of_failures_with_checkpoints_between_but_not_fou
     summary = world.summary(job)
     assert (summary.state, summary.error, summary.restarts) == ("FAILED", "it raised", 9)
     assert world.cleaned[job].checkpoint == summary.stream.latest.handle
+
+
+def test_slots_that_cannot_grow_in_place_are_replaced_at_a_checkpoint(make_world):
+    world = make_world(a=2)
+    job = started(world, stream(2), 2)
+    world.dispatcher.jobs[job].resize(range(5), Change(2000, None, None), 0, 0, world.now)
+    world.add_node("b", 8)
+    sizes = lambda: [node.slots[slot].granted["vcore"] for node, slot in world.places(0).values()]  # noqa: E731
+    world.until(lambda: sizes() == [2000, 2000])
+    assert not world.summary(job).restarts
+
+
+def test_a_resize_is_checked_at_the_parallelism_that_the_job_has_now(make_world):
+    world = make_world(a=4)
+    graph = resize(world, started(world, stream(1, scheduler="default"), 1), 4).graph
+    assert "4 slots at once" in why_too_large(world.dispatcher.rm, graph, Change(2000, None, None))
+    assert why_too_large(world.dispatcher.rm, graph, Change(2000, None, None), 2) is None
+
+
+def test_a_savepoint_does_not_wait_for_slots(make_world):
+    world = make_world(a=1)
+    job, savepoint = started(world, stream(1), 1), Savepoint("/saved", stop=True)
+    world.lose("a")
+    world.dispatcher.jobs[job].stream.coordinator.savepoints.append(savepoint)
+    world.until(lambda: savepoint.error)
+    assert savepoint.error == "it is waiting for slots"
 
 
 def test_its_tasks_run_on_through_a_restart_of_the_jobmanager(make_world):
