@@ -356,6 +356,8 @@ def _make_streaming(
     slot.throttle = min(
         filter(None, [slot.throttle, parallelism or spec.dataflow.max_parallelism]), default=0
     )
+    if 0 < slot.throttle < (least := spec.dataflow.min_parallelism):
+        raise InvalidRequest(f"min_parallelism, {least:,}, is above the flow's most slots, {slot.throttle:,}")
     spec.scheduler = spec.scheduler or Scheduler.ADAPTIVE
     spec.dataflow.streaming.CopyFrom(streaming.wire)
 

@@ -14,6 +14,7 @@ from slotyard import processes
 from slotyard.calls.interpreter import describe_interpreter
 from slotyard.client import Client, Job, session_of
 from slotyard.errors import InvalidRequest, Refused, SlotyardError
+from slotyard.flow.connectors import refuse_own_output
 from slotyard.flow.graph import Graph, Node
 from slotyard.flow.packing import Package, add_graph
 from slotyard.flow.streaming import Streaming
@@ -93,7 +94,9 @@ class Pipeline:
                 "the flow has no sink, so it would do nothing; end a stream with write_text, write_jsonl, "
                 "write_csv, write_parquet, write_kafka or sink, or call its collect()"
             )
-        return Graph(sinks, self.chaining)
+        graph = Graph(sinks, self.chaining)
+        refuse_own_output([node.code for node in graph.names])
+        return graph
 
     def spec(self, graph: Graph) -> tuple[pb.JobSpec, Path | None]:
         """With no code yet. Also the directory to upload, if any."""

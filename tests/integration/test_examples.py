@@ -75,3 +75,10 @@ def test_retry_failures(tmp_path):
 
     assert "monday.txt: FINISHED: 3 monday.txt\nfriday.txt: FAILED: wc: " in lines
     assert lines.endswith("the retry ran 1 task: 2 friday.txt\n")
+
+
+def test_sensor_windows(tmp_path):
+    lines = run(sys.executable, ROOT / "examples" / "sensor_windows.py", SLOTYARD_HOME=tmp_path).stdout
+
+    assert lines.count(": 150 W\n") == 6
+    assert lines.endswith("set aside '{cut short' at readings.jsonl:181\n")

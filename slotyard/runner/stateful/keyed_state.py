@@ -1,9 +1,11 @@
 """Cuts keyed state into key groups for a checkpoint, and keeps emitted values apart from it."""
 
 import pickle
+from array import array
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from copy import deepcopy
+from itertools import chain, islice
 from math import inf
 from typing import TypeVar, cast
 
@@ -15,18 +17,51 @@ from slotyard.runner.values import ATOMS
 _T = TypeVar("_T")
 
 
-def save(entries: Mapping[object, object], key_groups: int, watermark: float = -inf) -> State:
-    members: defaultdict[int, list[object]] = defaultdict(list)
-    keys = list(entries)
-    for key, group in zip(keys, groups_of(keys, key_groups), strict=True):
-        members[group].append(key)
-    keyed = {group: pack((some, [entries[key] for key in some])) for group, some in members.items()}
-    return State(keyed, union=[float(watermark).hex().encode()] if watermark > -inf else [])
+class GroupIndex:
+    """Knows the key group of each key of a dict that only grows, and has the keys pickled.
+
+    A subtask stands still for its snapshot, and with this only the values are left for then.
+    """
+
+    def __init__(self, entries: Mapping[object, object], key_groups: int) -> None:
+        self._entries = entries
+        self._key_groups = key_groups
+        self._known = 0
+        self._places: defaultdict[int, array[int]] = defaultdict(lambda: array("I"))
+        self._keys: defaultdict[int, list[bytes]] = defaultdict(list)
+
+    @property
+    def behind(self) -> int:
+        return len(self._entries) - self._known
+
+    def catch_up(self) -> None:
+        keys = list(islice(reversed(cast("dict[object, object]", self._entries)), self.behind))[::-1]
+        members: defaultdict[int, list[int]] = defaultdict(list)
+        for place, group in enumerate(groups_of(keys, self._key_groups), self._known):
+            members[group].append(place)
+        for group, places in members.items():
+            self._places[group].extend(places)
+            self._keys[group].append(pack([keys[place - self._known] for place in places]))
+        self._known += len(keys)
+
+    def save(self) -> dict[int, bytes]:
+        self.catch_up()
+        value_at = list(self._entries.values()).__getitem__
+        return {
+            group: pack((self._keys[group], list(map(value_at, places))))
+            for group, places in self._places.items()
+        }
+
+
+def save(entries: Mapping[object, object], key_groups: int, watermark: float) -> State:
+    union = [float(watermark).hex().encode()] if watermark > -inf else []
+    return State(GroupIndex(entries, key_groups).save(), union=union)
 
 
 def saved_entries(state: State) -> Iterator[tuple[object, object]]:
     for data in state.keyed.values():
-        yield from zip(*pickle.loads(data), strict=True)
+        keys, values = pickle.loads(data)
+        yield from zip(chain.from_iterable(map(pickle.loads, keys)), values, strict=True)
 
 
 def saved_watermark(state: State) -> float:

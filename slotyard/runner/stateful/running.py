@@ -1,14 +1,15 @@
 """Running aggregates and the join, which answer each record as it comes."""
 
 from collections.abc import Iterator, Sequence
-from typing import Generic, TypeVar, cast
+from typing import Final, Generic, TypeVar, cast
 
 from slotyard.runner.stateful.accumulators import Accumulator
 from slotyard.runner.stateful.guarded import Guarded, Timed, keys_of, times_of
-from slotyard.runner.stateful.keyed_state import detached, save, saved_entries
+from slotyard.runner.stateful.keyed_state import GroupIndex, detached, saved_entries
 from slotyard.runner.streaming.base import Batch, State, StreamPlace
 
 _V = TypeVar("_V")
+_INDEXED_AT_ONCE: Final = 4096
 
 
 class _Table(Guarded, Generic[_V]):
@@ -17,18 +18,28 @@ class _Table(Guarded, Generic[_V]):
     def __init__(self, skips: bool, place: StreamPlace) -> None:
         super().__init__(skips, place)
         self.entries: dict[object, _V] = {}
+        self._index = GroupIndex(self.entries, place.key_groups)
+
+    def absorb(self, batch: Batch) -> None:
+        raise NotImplementedError
+
+    def push(self, batch: Batch) -> None:
+        self.absorb(batch)
+        if self._index.behind >= _INDEXED_AT_ONCE:
+            with self.blame():
+                self._index.catch_up()
 
     def restore(self, state: State) -> None:
         with self.blame():
-            self.entries = cast("dict[object, _V]", dict(saved_entries(state)))
+            self.entries.update(cast("Iterator[tuple[object, _V]]", saved_entries(state)))
 
     def snapshot(self) -> State:
         with self.blame():
-            return save(self.entries, self.place.key_groups)
+            return State(self._index.save())
 
 
 class RunningCount(_Table[int]):
-    def push(self, batch: Batch) -> None:
+    def absorb(self, batch: Batch) -> None:
         results: list[object] = []
         counts, get, append = self.entries, self.entries.get, results.append
         for key in keys_of(batch):
@@ -42,10 +53,10 @@ class Running(_Table[object]):
         super().__init__(skips, place)
         self._accumulator = accumulator
 
-    def push(self, batch: Batch) -> None:
-        self.emit_timed(self._absorb(batch), batch.origin)
+    def absorb(self, batch: Batch) -> None:
+        self.emit_timed(self._totals(batch), batch.origin)
 
-    def _absorb(self, batch: Batch) -> Iterator[Timed]:
+    def _totals(self, batch: Batch) -> Iterator[Timed]:
         entries, first, add = self.entries, self._accumulator.first, self._accumulator.add
         for key, record, time in zip(keys_of(batch), batch.records, times_of(batch), strict=True):
             try:
@@ -65,7 +76,7 @@ class RunningJoin(_Table[tuple[list[object], list[object]]]):
         super().__init__(skips, place)
         self._left_edges = left_edges
 
-    def push(self, batch: Batch) -> None:
+    def absorb(self, batch: Batch) -> None:
         self.emit_timed(self._match(batch, batch.edge in self._left_edges), batch.origin)
 
     def _match(self, batch: Batch, is_left: bool) -> Iterator[Timed]:

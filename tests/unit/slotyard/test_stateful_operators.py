@@ -140,6 +140,17 @@ def test_running_aggregates_answer_each_record_with_a_value_of_its_own(kind):
         assert by_key(subtasks.out.records) == by_key(expected), seed
 
 
+def test_a_snapshot_holds_keys_that_came_before_and_after_earlier_ones():
+    subtasks, expected = Subtasks(partial(RunningCount, False)), Counter()
+    for keys in range(5000), range(4990, 5010), range(0, 5020, 7):
+        subtasks.push([(key, 0, key) for key in keys])
+        subtasks.operators[0].snapshot()
+        expected.update(keys)
+    subtasks.rescale(3)
+    subtasks.push([(key, 0, key) for key in expected])
+    assert dict(subtasks.out.records) == {key: count + 1 for key, count in expected.items()}
+
+
 @pytest.mark.parametrize("kind", AGGREGATES)
 @pytest.mark.parametrize(("size", "slide"), [(5, 5), (6, 2), (7, 3)])
 def test_fixed_windows_hold_the_records_that_came_in_time(kind, size, slide):
