@@ -13,7 +13,6 @@ from jobmanager.scheduling.context import Context
 from jobmanager.scheduling.events import Now, SlotEvent
 from jobmanager.scheduling.records import JobChanged
 from jobmanager.scheduling.slot import Slot
-from slotyard.durations import format_duration
 from slotyard.runner import events
 from slotyard.runner.deployment import Committable, encode
 
@@ -92,9 +91,7 @@ class CheckpointCoordinator:
             late = (
                 f"{len(pending.awaited):,} tasks had not taken it" if pending.awaited else "it was not sealed"
             )
-            self._failed(
-                f"checkpoint {pending.id} timed out: after {format_duration(self._plan.timeout)}, {late}", now
-            )
+            self._failed(f"checkpoint {pending.id} timed out: after {self._plan.timeout:g} s, {late}", now)
         elif (
             pending
             or not ready
