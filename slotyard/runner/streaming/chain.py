@@ -106,8 +106,9 @@ class Chain:
         self._setting = setting
         self._closing = closing
         restored = shared.restored
-        inherits = restored and restored.metadata.run == setting.run and subtask.index == 0
-        self.counts = restored.counts(subtask.vertex) if restored and inherits else Counts()
+        self.counts = restored.counts() if restored and subtask.vertex == subtask.index == 0 else Counts()
+        is_own = restored and restored.metadata.run == setting.run
+        self._restored_watermark = restored.watermark(subtask.vertex) if restored and is_own else -inf
         self._fanouts: list[Fanout] = []
         made: dict[int, StreamOperator] = {}
         for position, step in reversed(list(enumerate(steps))):
@@ -124,7 +125,7 @@ class Chain:
 
     @property
     def watermark(self) -> float:
-        return max(each.watermark for each in self._fanouts)
+        return max(self._restored_watermark, *(each.watermark for each in self._fanouts))
 
     def due(self) -> float:
         return min([each.due() for each in self._timed], default=inf)
@@ -170,7 +171,7 @@ class Chain:
             if step.role is StreamRole.SOURCE:
                 reader = cast("StreamSource", load_code(step.code)).open_reader(*arguments)
                 self._closing.callback(reader.close)
-                return Read(reader, step, place)
+                return Read(reader, step.skips_unreadable, place)
             if step.role is StreamRole.SINK:
                 writer = cast("StreamSink", load_code(step.code)).open_writer(*arguments)
                 self._closing.callback(writer.close)

@@ -50,13 +50,20 @@ class Entry(msgspec.Struct):
         return [*self.keyed.values(), *self.items, *self.union]
 
 
+class Tally(msgspec.Struct):
+    """What a subtask's gauge goes on from."""
+
+    late: int
+    bad: int
+    watermark: float
+
+
 class Part(msgspec.Struct):
     vertex: int
     index: int
     entries: Extent
     """A `dict[str, Entry]`, by operator's name."""
-    late: int = 0
-    bad: int = 0
+    tally: Tally
 
     @property
     def size(self) -> int:

@@ -1,6 +1,9 @@
 """What the subtasks of one slot share: the JobManager's orders, the writing of checkpoints, and gauges."""
 
+import gc
+import os
 import queue
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
@@ -11,19 +14,25 @@ from typing import Final
 
 import msgspec
 
+from slotyard.escaping import escape, unescape
 from slotyard.runner import events
+from slotyard.runner.channel import wire_text
 from slotyard.runner.deployment import Subtask, encode
 from slotyard.runner.exchange.errors import ExchangeFailed
 from slotyard.runner.exchange.link import Link
 from slotyard.runner.exchange.messages import Event
 from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.streaming import files
-from slotyard.runner.streaming.base import Counts
 from slotyard.runner.streaming.chain import Round
 from slotyard.runner.streaming.subtask import StreamSubtask
 
 _ORDERS: Final["msgspec.msgpack.Decoder[events.Order]"] = msgspec.msgpack.Decoder(events.Order)
 _REPORT_SECONDS: Final = 1.0
+_MESSAGE_LENGTH: Final = 1000
+_SWITCH_SECONDS: Final = 0.001
+"""A record passes from thread to thread, and at each step may wait this long for the interpreter."""
+_YOUNG_OBJECTS: Final = 50_000
+"""More than a batch has. Otherwise records pass for long-lived, and set off collections of all the state."""
 
 
 class SlotHost:
@@ -46,6 +55,8 @@ class SlotHost:
         return self._subtasks[-1]
 
     def start(self) -> None:
+        sys.setswitchinterval(_SWITCH_SECONDS)
+        gc.set_threshold(_YOUNG_OBJECTS)
         self._link.on_event = self._hear
         for thread in self._threads:
             thread.start()
@@ -59,13 +70,13 @@ class SlotHost:
             thread.join()
 
     def save(
-        self, checkpoint: int, subtask: Subtask, states: Mapping[str, files.Saved], counts: Counts
+        self, checkpoint: int, subtask: Subtask, states: Mapping[str, files.Saved], tally: files.Tally
     ) -> None:
         def write() -> events.Notice:
             directory = self.shared.folder.checkpoint(checkpoint)
             directory.mkdir(exist_ok=True)
             entries = files.write_part(files.part_path(directory, subtask.vertex, subtask.index), states)
-            part = files.Part(subtask.vertex, subtask.index, entries, counts.late, counts.bad)
+            part = files.Part(subtask.vertex, subtask.index, entries, tally)
             return events.Acknowledged(checkpoint, subtask.vertex, subtask.index, encode(part), part.size)
 
         self._chores.put(partial(self._answer, checkpoint, write))
@@ -92,13 +103,13 @@ class SlotHost:
         metadata = files.Metadata(self._run, self._attempt, order.checkpoint, self.shared.key_groups, parts)
         directory = self.shared.folder.checkpoint(order.checkpoint)
         sealed = events.Sealed(
-            order.checkpoint, encode(files.write_metadata(directory, metadata)), str(directory)
+            order.checkpoint, encode(files.write_metadata(directory, metadata)), escape(str(directory))
         )
-        if order.savepoint:
+        if target := os.fsdecode(unescape(order.savepoint)):
             try:
-                sealed.savepoint = str(self.shared.folder.copy(metadata, Path(order.savepoint)))
-            except (OSError, ValueError) as error:
-                sealed.savepoint_error = f"cannot write in {order.savepoint}: {_cause(error)}"
+                sealed.savepoint = escape(str(self.shared.folder.copy(metadata, Path(target))))
+            except OSError as error:
+                sealed.savepoint_error = _cannot_write(target, error)
         return sealed
 
     def _prune(self, order: events.Settled) -> None:
@@ -111,9 +122,7 @@ class SlotHost:
         except Exception as error:
             if not isinstance(error, OSError):
                 traceback.print_exception(error)
-            notice = events.Declined(
-                checkpoint, f"cannot write in {self.shared.folder.path}: {_cause(error)}"
-            )
+            notice = events.Declined(checkpoint, _cannot_write(self.shared.folder.path, error))
         self._tell(notice)
 
     def _tell(self, notice: events.Notice) -> None:
@@ -131,5 +140,6 @@ class SlotHost:
             self.report()
 
 
-def _cause(error: Exception) -> str:
-    return (error.strerror if isinstance(error, OSError) else None) or str(error)
+def _cannot_write(directory: Path | str, error: Exception) -> str:
+    cause = (error.strerror if isinstance(error, OSError) else None) or error
+    return wire_text(f"cannot write in {directory}: {cause}", _MESSAGE_LENGTH)

@@ -19,7 +19,7 @@ from slotyard.runner.streaming.base import Batch
 from slotyard.runner.streaming.elements import Element, Idle, Records, Watermark
 from slotyard.runner.streaming.senders import sliced
 
-QUEUE_SECONDS: Final = 0.25
+QUEUE_SECONDS: Final = 0.2
 """How long a record should wait on one edge, at most."""
 _FIRST_WINDOW: Final = 4
 _FRAME_BYTES: Final = 64 * limits.KIB
@@ -57,7 +57,7 @@ class Window:
             if fitting < flight.queued:
                 self.size = min(self.size, fitting)
             else:
-                self.size = max(self.size, min(fitting, 4 * flight.queued))
+                self.size = max(self.size, min(fitting, 2 * flight.queued))
 
 
 @dataclass(slots=True)
@@ -87,14 +87,16 @@ class EdgeOutlet:
         while done < count:
             if lane.window.in_flight + lane.records >= lane.window.size:
                 self._await_room(lane.window)
-            length = min(count - done, lane.window.size // 2 + 1)
+            # Frames are acknowledged whole, so several must fit in the window for a steady flow.
+            most = lane.window.size // 4 + 1
+            length = min(count - done, most)
             element = Records.of(batch if length == count else sliced(batch, slice(done, done + length)))
             done += length
             lane.elements.append(element)
             lane.records += length
             lane.size += len(element.pickled)
             self._filled.add(subpartition)
-            if lane.size >= _FRAME_BYTES:
+            if lane.size >= _FRAME_BYTES or lane.records >= most:
                 self._send(subpartition)
 
     def advance(self, watermark: float) -> None:

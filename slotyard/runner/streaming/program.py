@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import BinaryIO, cast
 
 from slotyard import limits
+from slotyard.escaping import escape
 from slotyard.runner.connectors.streaming import StreamSink, StreamSource
 from slotyard.runner.deployment import Beginning, CleanUp, Commit, Prepare, Report, Start
 from slotyard.runner.exchange.link import Link
@@ -38,7 +39,7 @@ class StreamProgram:
             staged = _staged(restored, step)
             with Blame(step.label):
                 cast("StreamSink", load_code(step.code)).begin(staged, setting)
-        handle, path = (restored.handle, str(restored.directory)) if restored else (b"", "")
+        handle, path = (restored.handle, escape(str(restored.directory))) if restored else (b"", "")
         return Report(warning=warning, start=Start(key_groups, handle, path))
 
     def host(self, start: Start, link: Link, setting: Setting) -> SlotHost:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
+from math import inf, isfinite
 from pathlib import Path
 from typing import NamedTuple
 
@@ -88,9 +89,13 @@ class Checkpoint:
                 state.items += _read(path, [extent])
         return state
 
-    def counts(self, vertex: int) -> Counts:
-        parts = [part for part in self.metadata.parts if part.vertex == vertex]
-        return Counts(sum(part.late for part in parts), sum(part.bad for part in parts))
+    def counts(self) -> Counts:
+        tallies = [part.tally for part in self.metadata.parts]
+        return Counts(sum(each.late for each in tallies), sum(each.bad for each in tallies))
+
+    def watermark(self, vertex: int) -> float:
+        marks = (part.tally.watermark for part in self.metadata.parts if part.vertex == vertex)
+        return min(filter(isfinite, marks), default=-inf)
 
     @contextmanager
     def _reading(self) -> Iterator[None]:

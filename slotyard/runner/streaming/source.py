@@ -3,24 +3,22 @@
 from time import monotonic
 from typing import Final
 
-from slotyard.runner.connectors.streaming import Polled, SourceReader, Unreadable
+from slotyard.runner.connectors.streaming import SourceReader
 from slotyard.runner.program import OperatorFailed
-from slotyard.runner.streaming.base import Batch, Splits, State, StreamOperator, StreamPlace
-from slotyard.runner.streaming.plan import StreamStep
+from slotyard.runner.stateful.guarded import Guarded
+from slotyard.runner.streaming.base import Batch, Splits, State, StreamPlace
 
-_BATCH_SECONDS: Final = 0.01
+_BATCH_SECONDS: Final = 0.02
 """A barrier waits for the batch before it."""
 _MOST_RECORDS: Final = 8192
 _LAG_SECONDS: Final = 0.5
-_BAD: Final = "bad"
 
 
-class Read(StreamOperator):
-    def __init__(self, reader: SourceReader, step: StreamStep, place: StreamPlace) -> None:
-        super().__init__(place)
+class Read(Guarded):
+    def __init__(self, reader: SourceReader, skips: bool, place: StreamPlace) -> None:
+        super().__init__(skips, place)
         self.lag: int | None = None
         self._reader = reader
-        self._step = step
         self._most = 1
         self._splits: Splits | None = None
         self._lag_due = 0.0
@@ -44,8 +42,8 @@ class Read(StreamOperator):
             self.place.out.set_splits(splits)
         if polled is None:
             return None
-        if polled.unreadable:
-            self._reject(polled, polled.unreadable)
+        if unreadable := polled.unreadable:
+            self.reject(OperatorFailed(unreadable.problem), unreadable.raw, polled.locate(0))
         if count := len(polled.records):
             self.place.out.emit(Batch(polled.records, polled.split, split=polled.split, locate=polled.locate))
             self._adapt(count, monotonic() - began)
@@ -65,18 +63,3 @@ class Read(StreamOperator):
             self._most = max(fitting, count // 4, 1)
         else:
             self._most = max(self._most, min(fitting, 2 * count, _MOST_RECORDS))
-
-    def _reject(self, polled: Polled, unreadable: Unreadable) -> None:
-        with self.blame():
-            position = polled.locate(0)
-        if not (self._step.skips_unreadable or self.place.out.has_side(_BAD)):
-            with self.blame(position):
-                raise OperatorFailed(unreadable.problem)
-        self.place.counts.bad += 1
-        report = {
-            "record": unreadable.raw,
-            "error": unreadable.problem,
-            "operator": self._step.name,
-            "position": position,
-        }
-        self.place.out.emit_side(_BAD, Batch([report], position))

@@ -12,10 +12,9 @@ from slotyard.runner.deployment import Subtask
 from slotyard.runner.exchange.link import Link, Mailbox
 from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.program import Setting
-from slotyard.runner.streaming.base import Counts
 from slotyard.runner.streaming.chain import Chain, Round
 from slotyard.runner.streaming.elements import Barrier, Element, End, Idle, Records, Watermark
-from slotyard.runner.streaming.files import Saved
+from slotyard.runner.streaming.files import Saved, Tally
 from slotyard.runner.streaming.gate import Gate
 from slotyard.runner.streaming.outlets import EdgeOutlet
 from slotyard.runner.streaming.plan import StreamStep
@@ -32,9 +31,7 @@ _LONGEST_WAIT: Final = 1.0
 
 
 class Host(Protocol):
-    def save(
-        self, checkpoint: int, subtask: Subtask, states: Mapping[str, Saved], counts: Counts
-    ) -> None: ...
+    def save(self, checkpoint: int, subtask: Subtask, states: Mapping[str, Saved], tally: Tally) -> None: ...
 
     def report(self) -> None: ...
 
@@ -141,6 +138,8 @@ class StreamSubtask:
                 _signal(chain, self._valve.advance(channel, element.time))
             case Idle():
                 _signal(chain, self._valve.set_idle(channel, element.is_idle))
+                # One that wakes holds the watermark where it is, or a quicker one would make it all late.
+                _signal(chain, self._valve.advance(channel, self._valve.output))
             case Barrier():
                 self._checkpoint(chain, element)
             case End():
@@ -167,11 +166,11 @@ class StreamSubtask:
         self._paused_at = barrier.checkpoint if barrier.pause else 0
         chain.flush()
         self._send(barrier)
-        counts = Counts(chain.counts.late, chain.counts.bad)
+        tally = Tally(chain.counts.late, chain.counts.bad, chain.watermark)
         states = chain.snapshot(barrier.checkpoint)
         if barrier.pause:
             self._host.report()  # The job keeps the last counts that it heard.
-        self._host.save(barrier.checkpoint, self._subtask, states, counts)
+        self._host.save(barrier.checkpoint, self._subtask, states, tally)
 
     def _drain(self, chain: Chain) -> None:
         chain.finish()

@@ -58,6 +58,8 @@ class _Split:
     heard: float
     """When it last had records, by the clock."""
     latest: float = -inf
+    """Until it has begun, the latest time that was seen before it was found."""
+    has_begun: bool = False
     is_idle: bool = False
 
 
@@ -79,7 +81,8 @@ class Watermarks(StreamOperator):
     def push(self, batch: Batch) -> None:
         assert batch.times
         split = self._splits.setdefault(batch.split, _Split(0))
-        split.latest, split.is_idle = max(split.latest, max(batch.times)), False
+        split.latest = max(max(batch.times), split.latest if split.has_begun else -inf)
+        split.has_begun, split.is_idle = True, False
         self._latest = max(self._latest, split.latest)
         self._become(is_idle=False)
         self.place.out.emit(batch)
@@ -88,7 +91,7 @@ class Watermarks(StreamOperator):
 
     def set_splits(self, splits: Splits) -> None:
         now = time()
-        self._splits = {name: self._splits.get(name) or _Split(now) for name in splits.open}
+        self._splits = {name: self._splits.get(name) or _Split(now, self._latest) for name in splits.open}
         self._starved = splits.starved
         self._update()
 
