@@ -70,6 +70,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
 
+def travelled_classes() -> list[type]:
+    return list(_defined_here)
+
+
 def _restore_class(kind: type, state: tuple[Callable[[object, object], None], object]) -> None:
     """A class that comes home keeps its own methods. Copies would not see its module's globals."""
     set_state, own_state = state

@@ -12,6 +12,7 @@ from typing import TypeVar, cast
 from slotyard.runner.operators.base import pack
 from slotyard.runner.streaming.base import State
 from slotyard.runner.streaming.groups import groups_of
+from slotyard.runner.streaming.script_classes import load_state
 from slotyard.runner.values import ATOMS
 
 _T = TypeVar("_T")
@@ -60,8 +61,8 @@ def save(entries: Mapping[object, object], key_groups: int, watermark: float) ->
 
 def saved_entries(state: State) -> Iterator[tuple[object, object]]:
     for data in state.keyed.values():
-        keys, values = pickle.loads(data)
-        yield from zip(chain.from_iterable(map(pickle.loads, keys)), values, strict=True)
+        keys, values = load_state(data)
+        yield from zip(chain.from_iterable(map(load_state, keys)), values, strict=True)
 
 
 def saved_watermark(state: State) -> float:

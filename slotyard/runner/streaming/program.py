@@ -19,11 +19,13 @@ from slotyard.runner.streaming.groups import default_key_groups
 from slotyard.runner.streaming.host import SlotHost
 from slotyard.runner.streaming.plan import StreamPlan, StreamRole, StreamStep
 from slotyard.runner.streaming.restore import Checkpoint
+from slotyard.runner.streaming.script_classes import use_script
 
 
 class StreamProgram:
     def __init__(self, plan: StreamPlan, node: str) -> None:
         self.plan = plan
+        use_script([step.code for chain in plan.chains for step in chain])
         self._node = node
 
     def prepare(self, work: Prepare, setting: Setting) -> Report:
