@@ -10,7 +10,7 @@ _T = TypeVar("_T")
 _FEW_SUBPARTITIONS: Final = 4
 """Up to this many, a pass in C for each is quicker than one pass in Python."""
 _MASKS: Final = [bytes(each == wanted for each in range(256)) for wanted in range(_FEW_SUBPARTITIONS)]
-_ROUTES_KEPT: Final = 65_536
+_ROUTES_KEPT: Final = 131_072
 _LONGEST_KEPT_KEY: Final = 64
 
 
