@@ -134,7 +134,7 @@ def test_async_savepoints_and_what_is_refused(shared, tmp_path):
     async def stop(id):
         async with AsyncClient(shared.access) as client:
             job = await client.job(id)
-            return await job.savepoint(tmp_path / "kept", stop=True), await job.status()
+            return await job.savepoint(tmp_path / "caf\udce9", stop=True), await job.status()
 
     run = WordCount(shared, tmp_path)
     run.commits_more()
