@@ -48,6 +48,7 @@ class StreamState:
     checkpoints: int = 0
     rescales: int = 0
     last_rescale: str = ""
+    last_restart: str = ""
     late: int = 0
     bad: int = 0
 

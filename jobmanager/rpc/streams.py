@@ -25,6 +25,7 @@ def stream_status(state: StreamState) -> pb.StreamStatus:
         checkpoints=state.checkpoints,
         rescales=state.rescales,
         last_rescale=state.last_rescale,
+        last_restart=state.last_restart,
         restored_from=state.restored_from,
         key_groups=state.key_groups,
     )

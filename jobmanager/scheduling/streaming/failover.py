@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Final
 
@@ -16,11 +17,15 @@ from slotyard.runner.deployment import Failure
 from slotyard.states import Reason
 
 _RESTARTS: Final[dict[str, int]] = {Reason.EXCEPTION: 3, Reason.INPUT_LOST: 3, Reason.TIME_LIMIT: 0}
+_REPEAT_SECONDS: Final = 60
 _OTHER_RESTARTS: Final = 10
 """Unless its user chose a strategy, a job gives up after this many with no checkpoint between them."""
 
 
 class StreamFailover(RegionFailover):
+    _repeated = ("", 0, 0.0)
+    """The latest exception, how often it has come in a row, and when."""
+
     @cached_property
     def strikes(self) -> Counter[str]:
         """By reason, the restarts since the last checkpoint."""
@@ -40,6 +45,17 @@ class StreamFailover(RegionFailover):
             self._give_up(execution, end, now)
         else:
             self.restart([execution.subtask], delay, now)
+
+    def restart(self, failed: Sequence[int], delay: float, now: Now) -> None:
+        self._graph.stream = replace(self._graph.stream, last_restart=self.last_break)
+        super().restart(failed, delay, now)
+
+    def _is_stuck_on(self, end: End) -> bool:
+        """A checkpoint can complete between each start and the record that fails."""
+        message, count, at = self._repeated
+        count = count + 1 if end.detail.message == message and end.ended - at < _REPEAT_SECONDS else 1
+        self._repeated = (end.detail.message, count, end.ended)
+        return count > _RESTARTS[Reason.EXCEPTION]
 
     def _relaunch(self, operators: Sequence[int], now: Now) -> None:
         """The next round is made when its width is known."""
@@ -69,5 +85,6 @@ class StreamFailover(RegionFailover):
         streaming, reason = self._layout.plan.streaming, end.detail.reason
         assert streaming
         is_hopeless = not 0 < self.strikes[reason] <= _RESTARTS.get(reason, _OTHER_RESTARTS)
+        is_hopeless |= reason == Reason.EXCEPTION and self._is_stuck_on(end)
         delay = super()._count_failure(end)
         return None if is_hopeless and not streaming.own_restarts else delay

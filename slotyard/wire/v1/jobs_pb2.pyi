@@ -1168,6 +1168,7 @@ class StreamStatus(google.protobuf.message.Message):
     RESTORED_FROM_FIELD_NUMBER: builtins.int
     KEY_GROUPS_FIELD_NUMBER: builtins.int
     RESCALING_FIELD_NUMBER: builtins.int
+    LAST_RESTART_FIELD_NUMBER: builtins.int
     slots: builtins.int
     """The slots that its operators run in now. JobStatus.parallelism is the most that it may use."""
     late_records: builtins.int
@@ -1184,6 +1185,8 @@ class StreamStatus(google.protobuf.message.Message):
     """Its parallelism can never be above this. 0 until it has started."""
     rescaling: builtins.bool
     """It is not running at its full parallelism."""
+    last_restart: builtins.str
+    """Why it last restarted."""
     @property
     def metrics(self) -> global___StreamMetrics:
         """The sources' records and lag, the lowest watermark and the highest back-pressure. Unset unless it runs."""
@@ -1204,9 +1207,10 @@ class StreamStatus(google.protobuf.message.Message):
         restored_from: builtins.str = ...,
         key_groups: builtins.int = ...,
         rescaling: builtins.bool = ...,
+        last_restart: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["last_checkpoint", b"last_checkpoint", "metrics", b"metrics"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["bad_records", b"bad_records", "checkpoints", b"checkpoints", "key_groups", b"key_groups", "last_checkpoint", b"last_checkpoint", "last_rescale", b"last_rescale", "late_records", b"late_records", "metrics", b"metrics", "rescales", b"rescales", "rescaling", b"rescaling", "restored_from", b"restored_from", "slots", b"slots"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bad_records", b"bad_records", "checkpoints", b"checkpoints", "key_groups", b"key_groups", "last_checkpoint", b"last_checkpoint", "last_rescale", b"last_rescale", "last_restart", b"last_restart", "late_records", b"late_records", "metrics", b"metrics", "rescales", b"rescales", "rescaling", b"rescaling", "restored_from", b"restored_from", "slots", b"slots"]) -> None: ...
 
 global___StreamStatus = StreamStatus
 

@@ -138,9 +138,9 @@ def test_a_checkpoint_that_times_out_restarts_the_job_from_the_one_before(make_w
 def test_it_outlasts_any_number_of_failures_with_checkpoints_between_but_not_four_in_a_row(make_world):
     world = make_world(a=1)
     job = started(world, stream(1), 1)
-    for _ in range(6):
+    for number in range(6):
         count = world.summary(job).stream.checkpoints
-        fail_one(world, RAISED)
+        fail_one(world, Detail("exception", f"error {number}"))
         world.until(lambda count=count: world.summary(job).stream.checkpoints > count)
     world.stuck = True
     for _ in range(4):
@@ -150,6 +150,19 @@ def test_it_outlasts_any_number_of_failures_with_checkpoints_between_but_not_fou
     summary = world.summary(job)
     assert (summary.state, summary.error, summary.restarts) == ("FAILED", "it raised", 9)
     assert world.cleaned[job].checkpoint == summary.stream.latest.handle
+
+
+def test_the_same_exception_four_times_fails_it_even_with_checkpoints_between(make_world):
+    world = make_world(a=1)
+    job = started(world, stream(1), 1)
+    for _ in range(3):
+        count = world.summary(job).stream.checkpoints
+        fail_one(world, RAISED)
+        world.until(lambda count=count: world.summary(job).stream.checkpoints > count)
+    assert world.summary(job).stream.last_restart.endswith("it raised")
+    fail_one(world, RAISED)
+    recover_and_finish(world)
+    assert world.summary(job).error == "it raised"
 
 
 def test_slots_that_cannot_grow_in_place_are_replaced_at_a_checkpoint(make_world):
