@@ -32,10 +32,11 @@ _PIECES_PER_POLL: Final = 8
 
 
 class _Progress(msgspec.Struct, array_like=True):
-    name: bytes
+    path: bytes
     size: int
     modified: int
     fingerprint: int
+    head: int | None
     pieces: int
     read: dict[int, int]
     """For each of the subtask's pieces, how many records have been read, or `_DONE`."""
@@ -72,13 +73,7 @@ class FileReader:
         self._source = stream.source
         self._index = index
         self._parallelism = parallelism
-        self._known: dict[str, _Progress] = {}
-        for saved in (file for positions in restored for file in positions.files):
-            mine = self._share(saved.name, saved.pieces)
-            if mine:
-                blank = msgspec.structs.replace(saved, read=dict.fromkeys(mine, 0))
-                progress = self._known.setdefault(os.fsdecode(saved.name), blank)
-                progress.read.update({piece: saved.read[piece] for piece in mine if piece in saved.read})
+        self._known: dict[bytes, _Progress] = {}
         self._queue: deque[File] = deque()
         self._settling: set[File] = set()
         self._arrived: list[File] = []
@@ -86,7 +81,9 @@ class FileReader:
         self._next_listing = 0.0
         self._polls: Generator[Polled, None, None] | None = None
         self._most = 0
-        self._list()
+        files = self._files()
+        self._restore(restored, files)
+        self._list(files)
 
     @property
     def ended(self) -> bool:
@@ -94,7 +91,7 @@ class FileReader:
 
     def poll(self, most: int) -> Polled | None:
         if not self._queue and self._stream.watch is not None and time.monotonic() >= self._next_listing:
-            self._list()
+            self._list(self._files())
         if not self._queue:
             return None
         self._most = most
@@ -126,31 +123,55 @@ class FileReader:
         if self._polls:
             self._polls.close()
 
-    def _share(self, name: bytes, pieces: int) -> range:
-        return range((self._index - zlib.crc32(name)) % self._parallelism, pieces, self._parallelism)
+    def _share(self, path: bytes, pieces: int) -> range:
+        return range((self._index - zlib.crc32(path)) % self._parallelism, pieces, self._parallelism)
 
-    def _list(self) -> None:
+    def _files(self) -> dict[bytes, File]:
+        files = self._source.files(watched=self._stream.watch is not None)
+        return {self._source.identity(file): file for file in files}
+
+    def _restore(self, restored: list[_Positions], files: dict[bytes, File]) -> None:
+        """Subtasks list at different moments, so some may have saved a file that others had forgotten."""
+        versions: dict[tuple[bytes, int, int], _Progress] = {}
+        for saved in (file for positions in restored for file in positions.files):
+            if mine := self._share(saved.path, saved.pieces):
+                blank = msgspec.structs.replace(saved, read={})
+                progress = versions.setdefault((saved.path, saved.size, saved.fingerprint), blank)
+                progress.read.update({piece: saved.read[piece] for piece in mine if piece in saved.read})
+        gone = []
+        for (path, _, _), progress in versions.items():
+            if path in files and self._is_same(files[path], progress):
+                # Pieces that no state lists belong to a subtask that had not yet found the file.
+                progress.read = dict.fromkeys(self._share(path, progress.pieces), 0) | progress.read
+                self._known[path] = progress
+            else:
+                gone.append(progress)
+        for progress in gone:
+            # An unfinished one takes the place of any other, so that the listing reports it.
+            if not progress.finished or progress.path not in self._known:
+                self._known[progress.path] = progress
+
+    def _list(self, files: dict[bytes, File]) -> None:
         watch = self._stream.watch
-        files = {file.name: file for file in self._source.files(watched=watch is not None)}
         self._next_listing = time.monotonic() + (watch or 0)
-        for name in self._known.keys() - files.keys():
-            if not self._known[name].finished:
+        for path in self._known.keys() - files.keys():
+            if not self._known[path].finished:
                 raise OperatorFailed(
-                    f"{printable(name)} is missing on {this_node()}, and was not yet read to its end\n"
-                    "put it back, and keep each input in place until a checkpoint after it has been read"
+                    f"{printable(os.fsdecode(path))} is missing on {this_node()}, and was not yet read to "
+                    "its end\nput it back, and keep each input in place until a checkpoint after it has "
+                    "been read"
                 )
             if watch is not None:
-                del self._known[name]
+                del self._known[path]
         settled, self._settling, self._arrived = self._settling, set(), []
         seen = {file.name for file in settled}
-        for file in files.values():
-            if progress := self._known.get(file.name):
-                self._check_same(file, progress)
-            elif watch is None or file in settled:
-                progress = self._admit(file)
+        for path, file in files.items():
+            progress = self._recall(path, file)
+            if not progress and (watch is None or file in settled):
+                progress = self._admit(path, file)
             if not progress and watch is not None and not file.name.endswith(UNFINISHED):
                 self._settling.add(file)
-                if file.name not in seen and self._share(os.fsencode(file.name), self._pieces(file)):
+                if file.name not in seen and self._share(path, self._pieces(file)):
                     self._arrived.append(file)
             if progress and not progress.finished:
                 self._queue.append(file)
@@ -158,21 +179,34 @@ class FileReader:
     def _pieces(self, file: File) -> int:
         return min(-(-file.size // self._stream.piece_bytes), MOST_PIECES)
 
-    def _admit(self, file: File) -> _Progress | None:
-        name, pieces = os.fsencode(file.name), self._pieces(file)
-        if not (mine := self._share(name, pieces)):
+    def _admit(self, path: bytes, file: File) -> _Progress | None:
+        pieces = self._pieces(file)
+        if not (mine := self._share(path, pieces)):
             return None
-        fingerprint = self._source.fingerprint(file)
-        progress = _Progress(name, file.size, file.modified, fingerprint, pieces, dict.fromkeys(mine, 0))
-        self._known[file.name] = progress
+        head, fingerprint = self._source.head(file, file.size), self._source.fingerprint(file)
+        progress = _Progress(
+            path, file.size, file.modified, fingerprint, head, pieces, dict.fromkeys(mine, 0)
+        )
+        self._known[path] = progress
         return progress
 
-    def _check_same(self, file: File, progress: _Progress) -> None:
-        if file.size == progress.size and (
+    def _is_same(self, file: File, progress: _Progress) -> bool:
+        return file.size == progress.size and (
             file.modified == progress.modified or self._source.fingerprint(file) == progress.fingerprint
-        ):
+        )
+
+    def _recall(self, path: bytes, file: File) -> _Progress | None:
+        """None for a new file, which in a watch may have the name of a finished one."""
+        if not (progress := self._known.get(path)):
+            return None
+        if self._is_same(file, progress):
             progress.modified = file.modified
-            return
+            return progress
+        replaceable = self._stream.watch is not None and progress.finished
+        # One that begins as before was appended to, and reading it as new would repeat its records.
+        if replaceable and self._source.head(file, progress.size) != progress.head:
+            del self._known[path]
+            return None
         raise OperatorFailed(
             f"{printable(file.name)} changed after the job began to read it: it has {file.size:,} bytes, and "
             f"had {progress.size:,}\nput it back as it was, and add records as new files; write each under a "
@@ -180,7 +214,8 @@ class FileReader:
         )
 
     def _read(self, file: File) -> Generator[Polled, None, None]:
-        progress, name, lines = self._known[file.name], printable(file.name), _Lines(self._source, file)
+        progress = self._known[self._source.identity(file)]
+        name, lines = printable(file.name), _Lines(self._source, file)
         with closing(self._source.pieces(file, progress.pieces)) as pieces:
             for number, piece in enumerate(pieces):
                 if progress.read.get(number, _DONE) != _DONE:

@@ -79,6 +79,10 @@ class FileSource(ABC):
     def would_read(self, path: str) -> bool:
         return self._inputs.would_read(path)
 
+    def identity(self, file: File) -> bytes:
+        """The same however its path is spelled. Links are not followed, since nodes' mounts may differ."""
+        return os.fsencode(os.path.normpath(self._inputs.path(file.name)))
+
     def pieces(self, file: File, count: int) -> Generator[Piece, None, None]:
         """At most `count`. The same file is always cut in the same places."""
         with self._open(file) as stream:
@@ -103,6 +107,18 @@ class FileSource(ABC):
         with self._open(file) as stream:
             tail = os.pread(stream.fileno(), FINGERPRINT_BYTES, max(file.size - FINGERPRINT_BYTES, 0))
             return zlib.crc32(stream.read(FINGERPRINT_BYTES) + tail)
+
+    def head(self, file: File, size: int) -> int | None:
+        """A checksum of how it began when it had `size` bytes. It may be growing, or may have gone."""
+        try:
+            with open(self._inputs.path(file.name), "rb") as stream:
+                return zlib.crc32(stream.read(min(size, FINGERPRINT_BYTES)))
+        except FileNotFoundError:
+            return None
+        except OSError as error:
+            raise OperatorFailed(
+                f"cannot read {printable(file.name)} on {this_node()}: {error.strerror or error}"
+            ) from None
 
     def list_splits(self, width: int) -> list[Split]:
         files = self._files()

@@ -201,7 +201,7 @@ def test_a_watch_forgets_removed_files_and_refuses_changed_ones():
     os.utime("in/a", (1, 1))
     assert drain(reader) == drain(reader) == []
 
-    Path("in/a").write_text("two\n")
+    Path("in/a").write_text("one\ntwo\n")
     with pytest.raises(OperatorFailed, match="in/a changed after the job began to read it"):
         reader.poll(1)
     os.remove("in/a")
@@ -220,6 +220,68 @@ def test_a_half_read_file_must_not_go_missing():
 
     with pytest.raises(OperatorFailed, match=r"in/a is missing .* not yet read to its end"):
         watching(state)
+
+
+def in_pieces(width, restored=(), path="in"):
+    stream = FileStream(TextSource(path), 1e-9, piece_bytes=16)
+    return [stream.open_reader(index, width, restored, None) for index in range(width)]
+
+
+def read_all(readers):
+    return sorted(record for reader in readers for _ in range(3) for record in drain(reader))
+
+
+def drop_file(word, count=20):
+    os.makedirs("in", exist_ok=True)
+    lines = [f"{word}{number:02}" for number in range(count)]
+    Path("in/a").write_text("".join(f"{line}\n" for line in lines))
+    return lines
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+def test_a_removed_file_that_only_some_subtasks_have_forgotten_is_not_missed(width):
+    lines, readers = drop_file("old"), in_pieces(2)
+    assert read_all(readers) == lines
+    os.remove("in/a")
+    assert read_all(readers[:1]) == []
+
+    assert read_all(in_pieces(width, [reader.snapshot(1) for reader in readers])) == []
+
+
+@pytest.mark.parametrize("width", [1, 2, 3])
+@pytest.mark.parametrize("noticed", [(), (0,), (1,)])
+@pytest.mark.parametrize("count", [1, 20, 30])
+def test_a_new_file_may_take_the_name_of_a_finished_one(width, noticed, count):
+    lines, readers = drop_file("old"), in_pieces(2)
+    assert read_all(readers) == lines
+    lines = drop_file("new", count)
+    os.utime("in/a", (1, 1))
+    before = read_all([readers[index] for index in noticed])
+
+    after = read_all(in_pieces(width, [reader.snapshot(1) for reader in readers]))
+
+    assert sorted(before + after) == lines
+
+
+def test_a_half_read_file_must_not_be_replaced():
+    drop_file("old")
+    (reader,) = in_pieces(1)
+    until(lambda: reader.poll(1))
+    state = reader.snapshot(1)
+    reader.close()
+    drop_file("newer")
+
+    with pytest.raises(OperatorFailed, match="in/a changed after the job began to read it"):
+        in_pieces(1, [state])
+
+
+def test_a_restored_watch_knows_its_files_however_their_path_is_spelled():
+    lines, readers = drop_file("old"), in_pieces(2)
+    before = read_all(readers[:1])
+    states = [reader.snapshot(1) for reader in readers]
+
+    for path in ("./in", "in//", os.path.abspath("in")):
+        assert sorted(before + read_all(in_pieces(3, states, path))) == lines
 
 
 def test_bad_sources_are_refused():
