@@ -1,5 +1,6 @@
 """Tumbling, sliding and session windows. Inside, times are whole microseconds, so that bounds are exact."""
 
+from bisect import bisect_right
 from collections.abc import Iterator
 from math import inf
 from operator import itemgetter
@@ -43,6 +44,9 @@ class _Windows(Guarded):
     def result(self, value: object) -> list[object]:
         """What a window that closes with this value yields, if anything."""
         return [value]
+
+    def forget(self, key: object) -> None:
+        """The key's earliest window has just left `open`."""
 
     def restore(self, state: State) -> None:
         self.closed = saved_watermark(state)
@@ -95,6 +99,7 @@ class _Windows(Guarded):
             start, value = windows.pop(end)
             if not windows:
                 del self.open[key]
+            self.forget(key)
             stamp = None
             if self.shape.in_event_time:
                 # A result belongs to its window's last instant, so a later window of the same size holds it.
@@ -129,9 +134,25 @@ class FixedWindows(_Windows):
 class Sessions(_Windows):
     """Records less than the gap apart share a session, which ends the gap after its last."""
 
+    def __init__(self, shape: Shape, accumulator: Accumulator, skips: bool, place: StreamPlace) -> None:
+        super().__init__(shape, accumulator, skips, place)
+        self._ends: dict[object, list[int]] = {}
+        """By key, in order. Closed sessions stay at the front for a while, as removing each would be slow."""
+
+    def restore(self, state: State) -> None:
+        super().restore(state)
+        self._ends = {key: sorted(windows) for key, windows in self.open.items()}
+
+    def forget(self, key: object) -> None:
+        if key not in self.open:
+            del self._ends[key]
+        elif len(self._ends[key]) > 2 * (count := len(self.open[key])):
+            del self._ends[key][:-count]
+
     def add(self, key: object, record: object, time: int) -> bool:
-        windows, end = self.open.get(key, {}), time + self.shape.size
-        met = sorted(each for each, (start, _) in windows.items() if start < end and time < each)
+        windows, ends, end = self.open.get(key, {}), self._ends.get(key, []), time + self.shape.size
+        first = bisect_right(ends, time, len(ends) - len(windows))
+        met = [each for each in ends[first : first + 2] if windows[each][0] < end]
         if (end := max([end, *met])) <= self.closed:
             return False
         start = min(time, windows[met[0]][0]) if met else time
@@ -140,7 +161,8 @@ class Sessions(_Windows):
             del windows[each]
             self.timers.remove(each, key)
         windows[end] = start, value
-        self.open[key] = windows
+        ends[first : first + len(met)] = [end]
+        self.open[key], self._ends[key] = windows, ends
         self.timers.add(end, key)
         return True
 

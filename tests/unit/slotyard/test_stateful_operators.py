@@ -377,3 +377,29 @@ def test_times_are_seconds_or_datetimes():
     for wrong, message in (1.7e12, "milliseconds"), (float("nan"), "not a time"), ("12", "not a str"):
         with pytest.raises(OperatorFailed, match=message):
             seconds_of(wrong)
+
+
+def test_a_record_looks_at_few_of_its_keys_open_sessions():
+    looks = []
+
+    class Session(tuple):
+        def __iter__(self):
+            looks.append(self)
+            return super().__iter__()
+
+        def __getitem__(self, index):
+            looks.append(self)
+            return super().__getitem__(index)
+
+    subtasks = Subtasks(partial(Sessions, Shape(3 * MICROSECONDS, 0, True), accumulators.Count(), False))
+    subtasks.push([("a", 4.0 * number, None) for number in range(200)])
+    subtasks.advance(500)
+    held = subtasks.operators[0].open["a"]
+    held.update({end: Session(session) for end, session in held.items()})
+
+    subtasks.push([("a", 602.0, None)])
+
+    assert len(looks) < 10
+    subtasks.advance(inf)
+    assert len(subtasks.out.records) == 199
+    assert ("a", 600, 607, 3) in subtasks.out.records
