@@ -61,6 +61,7 @@ class PipelinedPartition:
         self.sizes = [0] * subpartitions
         self.on_taken: Callable[[int], None] = lambda subpartition: None
         """It is called with the link's lock held."""
+        self.consumers = subpartitions * readers
         self.lock = link.lock
         self._changed = link.condition()
         self._readers = [[_Reader(link, self, at) for _ in range(readers)] for at in range(subpartitions)]

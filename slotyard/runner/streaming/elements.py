@@ -27,6 +27,10 @@ class Watermark(msgspec.Struct, tag=1, array_like=True, gc=False):
 
 class Idle(msgspec.Struct, tag=2, array_like=True, gc=False):
     is_idle: bool
+    unanimous: bool
+    """All subtasks of the sender's vertex say the same, though not at the same moment."""
+    reaches_all: bool
+    """All subtasks of the receiver's vertex hear it."""
 
 
 class Barrier(msgspec.Struct, tag=3, array_like=True, gc=False):
@@ -36,6 +40,9 @@ class Barrier(msgspec.Struct, tag=3, array_like=True, gc=False):
 
 class End(msgspec.Struct, tag=4, array_like=True, gc=False):
     """Only barriers follow."""
+
+    unanimous: bool
+    reaches_all: bool
 
 
 Element = Records | Watermark | Idle | Barrier | End

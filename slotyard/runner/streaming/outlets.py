@@ -16,7 +16,7 @@ from slotyard.runner.deployment import encode
 from slotyard.runner.exchange.frames import HEADER_BYTES
 from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.streaming.base import Batch
-from slotyard.runner.streaming.elements import Element, Idle, Records, Watermark
+from slotyard.runner.streaming.elements import Element, End, Idle, Records, Watermark
 from slotyard.runner.streaming.senders import sliced
 
 QUEUE_SECONDS: Final = 0.2
@@ -69,7 +69,11 @@ class _Lane:
 
 
 class EdgeOutlet:
-    def __init__(self, partition: PipelinedPartition) -> None:
+    def __init__(
+        self, partition: PipelinedPartition, is_unanimous: Callable[[], bool] = lambda: False
+    ) -> None:
+        self._is_unanimous = is_unanimous
+        self._reaches_all = partition.consumers > 1
         self.width = len(partition.sizes)
         self._partition = partition
         self._lanes = [_Lane() for _ in range(self.width)]
@@ -105,7 +109,10 @@ class EdgeOutlet:
             self.signal(Watermark(watermark))
 
     def set_idle(self, is_idle: bool) -> None:
-        self.signal(Idle(is_idle))
+        self.signal(Idle(is_idle, self._is_unanimous(), self._reaches_all))
+
+    def end(self) -> None:
+        self.signal(End(self._is_unanimous(), self._reaches_all))
 
     def signal(self, element: Element) -> None:
         for lane in self._lanes:

@@ -54,7 +54,12 @@ class StreamProgram:
     def commit(self, work: Commit, setting: Setting, collected: BinaryIO) -> Report:
         folder, collects = self._folder(setting), list(self._steps(StreamRole.COLLECT))
         # An earlier attempt removes the folder only once it has committed everything.
-        if collects or not folder.was_removed:
+        if collects and folder.was_removed:
+            raise Unrecoverable(
+                "the job's output is committed, but what it collected was lost on its way to the JobManager\n"
+                "run the flow again"
+            )
+        if not folder.was_removed:
             folder.require(self._node)
             last = Checkpoint.named_by(work.checkpoint)
             for step in self._steps(StreamRole.SINK):

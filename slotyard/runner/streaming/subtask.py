@@ -9,6 +9,7 @@ from typing import Final, Protocol
 
 from slotyard.runner import events
 from slotyard.runner.deployment import Subtask
+from slotyard.runner.exchange.inputs import pipelined_requests
 from slotyard.runner.exchange.link import Link, Mailbox
 from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.program import Setting
@@ -19,7 +20,7 @@ from slotyard.runner.streaming.gate import Gate
 from slotyard.runner.streaming.outlets import EdgeOutlet
 from slotyard.runner.streaming.plan import StreamStep
 from slotyard.runner.streaming.source import Read
-from slotyard.runner.streaming.watermarks import Signal, Valve
+from slotyard.runner.streaming.watermarks import Confluence, Signal
 
 _LINGER_SECONDS: Final = 0.004
 """While there is more to do, output gathers for up to this long."""
@@ -44,7 +45,10 @@ class StreamSubtask:
         self._host = host
         self._mailbox = Mailbox(deque(), link.condition())
         self._orders: deque[events.Trigger | events.Settled] = deque()
-        self._outlets = {edge: EdgeOutlet(partition) for edge, partition in partitions.items()}
+        self._inputs = Confluence([each.edge for each in pipelined_requests(subtask.inputs)])
+        self._outlets = {
+            edge: EdgeOutlet(partition, self._inputs.is_unanimous) for edge, partition in partitions.items()
+        }
         self._link = link
         self._chain: Chain | None = None
         self._paused_at = self._completed = self._records = 0
@@ -83,8 +87,6 @@ class StreamSubtask:
         with ExitStack() as closing:
             chain = self._chain = Chain(steps, self._subtask, shared, setting, self._outlets, closing)
             self._gate = Gate(self._link, self._subtask.inputs, self._mailbox)
-            self._valve = Valve(len(self._gate.edges))
-            self._unended = len(self._gate.edges)
             self._host.report()
             while not self._is_over:
                 if self._orders:
@@ -135,18 +137,14 @@ class StreamSubtask:
                 self._records += len(batch.records)
                 chain.root.push(batch)
             case Watermark():
-                _signal(chain, self._valve.advance(channel, element.time))
+                _signal(chain, self._inputs.advance(channel, element.time))
             case Idle():
-                _signal(chain, self._valve.set_idle(channel, element.is_idle))
-                # One that wakes holds the watermark where it is, or a quicker one would make it all late.
-                _signal(chain, self._valve.advance(channel, self._valve.output))
+                _signal(chain, self._inputs.set_idle(channel, element))
             case Barrier():
                 self._checkpoint(chain, element)
             case End():
-                self._unended -= 1
-                if self._unended:
-                    _signal(chain, self._valve.set_idle(channel, True))
-                else:
+                _signal(chain, self._inputs.end(channel, element))
+                if self._inputs.ended:
                     self._drain(chain)
 
     def _obey(self, chain: Chain, order: events.Trigger | events.Settled) -> None:
@@ -165,7 +163,9 @@ class StreamSubtask:
     def _checkpoint(self, chain: Chain, barrier: Barrier) -> None:
         self._paused_at = barrier.checkpoint if barrier.pause else 0
         chain.flush()
-        self._send(barrier)
+        for outlet in self._outlets.values():
+            outlet.signal(barrier)
+        self._flush()
         tally = Tally(chain.counts.late, chain.counts.bad, chain.watermark)
         states = chain.snapshot(barrier.checkpoint)
         if barrier.pause:
@@ -174,14 +174,11 @@ class StreamSubtask:
 
     def _drain(self, chain: Chain) -> None:
         chain.finish()
-        self._send(End())
+        for outlet in self._outlets.values():
+            outlet.end()
+        self._flush()
         self._is_drained = True
         self._host.report()
-
-    def _send(self, element: Element) -> None:
-        for outlet in self._outlets.values():
-            outlet.signal(element)
-        self._flush()
 
     def _flush(self) -> None:
         for outlet in self._outlets.values():

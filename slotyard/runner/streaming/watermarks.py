@@ -1,10 +1,12 @@
 """Where watermarks come from, and how those of several inputs become one."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from math import inf
 from time import time
 
 from slotyard.runner.streaming.base import Batch, Splits, StreamOperator, StreamPlace
+from slotyard.runner.streaming.elements import End, Idle
 
 Signal = float | bool
 """A watermark, or whether the stream is now idle."""
@@ -51,6 +53,61 @@ class Valve:
             return []
         self.output = watermark
         return [watermark]
+
+
+class Confluence:
+    """A subtask's valve, with rules that keep records from becoming late after idleness."""
+
+    def __init__(self, edges: Sequence[int]) -> None:
+        """`edges` has each channel's."""
+        self._valve = Valve(len(edges))
+        self._edges = edges
+        self._marks = [-inf] * len(edges)
+        self._unended = set(range(len(edges)))
+        self._idle: set[int] = set()
+        self._alike: set[int] = set()
+        """The edges over which the other subtasks of this vertex hear what this one does."""
+
+    @property
+    def ended(self) -> bool:
+        return not self._unended
+
+    def is_unanimous(self) -> bool:
+        return bool(self._edges) and self._alike.issuperset(self._edges)
+
+    def advance(self, channel: int, watermark: float) -> list[Signal]:
+        self._marks[channel] = watermark
+        return self._valve.advance(channel, watermark)
+
+    def set_idle(self, channel: int, element: Idle) -> list[Signal]:
+        """Unanimous senders wake together, and are idle only once each has caught up with the rest."""
+        group = self._group(channel, element)
+        if element.is_idle:
+            self._idle.add(channel)
+            return self._rest(group)
+        self._idle.discard(channel)
+        signals = []
+        for each in group:
+            # It holds the watermark where that is, or a quicker channel would make all of its records late.
+            signals += self._valve.set_idle(each, False) + self._valve.advance(each, self._valve.output)
+        return signals
+
+    def end(self, channel: int, element: End) -> list[Signal]:
+        self._unended.remove(channel)
+        group = self._group(channel, element)
+        return [] if self.ended else self._valve.set_idle(channel, True) + self._rest(group)
+
+    def _group(self, channel: int, element: Idle | End) -> list[int]:
+        edge = self._edges[channel]
+        if element.unanimous or element.reaches_all:
+            self._alike.add(edge)
+        candidates = self._unended if element.unanimous else self._unended & {channel}
+        return [each for each in candidates if self._edges[each] == edge]
+
+    def _rest(self, group: list[int]) -> list[Signal]:
+        if not self._idle.issuperset(group) or len({self._marks[each] for each in group}) > 1:
+            return []
+        return [signal for each in group for signal in self._valve.set_idle(each, True)]
 
 
 @dataclass(slots=True)

@@ -13,10 +13,10 @@ from slotyard.runner.exchange.pipelined import PipelinedPartition
 from slotyard.runner.operators.keys import stable_hash
 from slotyard.runner.streaming import senders
 from slotyard.runner.streaming.base import Batch, Splits, StreamPlace
-from slotyard.runner.streaming.elements import Barrier, Records, Watermark
+from slotyard.runner.streaming.elements import Barrier, End, Idle, Records, Watermark
 from slotyard.runner.streaming.gate import Gate
 from slotyard.runner.streaming.outlets import QUEUE_SECONDS, EdgeOutlet, Window
-from slotyard.runner.streaming.watermarks import Watermarks
+from slotyard.runner.streaming.watermarks import Confluence, Watermarks
 from tests.exchange import ATTEMPT, reads
 
 
@@ -162,6 +162,44 @@ def test_keyed_records_go_to_the_owner_of_their_group_in_order(width):
             own = [at for at, key in enumerate(keys) if stable_hash(key) % 16 * width // 16 == place]
             assert (batch.records, batch.times) == (own, [at / 2 for at in own])
             assert batch.keys == [keys[at] for at in own]
+
+
+def idle(is_idle, unanimous=False):
+    return Idle(is_idle, unanimous, reaches_all=True)
+
+
+def rested(unanimous):
+    inputs = Confluence([0, 0])
+    signals = inputs.advance(0, 5) + inputs.advance(1, 5)
+    signals += inputs.set_idle(0, idle(True, unanimous)) + inputs.set_idle(1, idle(True, unanimous))
+    assert signals == [5, True]
+    return inputs
+
+
+def test_a_channel_that_wakes_holds_the_watermark():
+    inputs = rested(unanimous=False)
+    assert inputs.set_idle(0, idle(False)) + inputs.advance(0, 10) == [False, 10]
+
+    assert inputs.set_idle(1, idle(False)) + inputs.advance(0, 20) == []
+    assert inputs.advance(1, 15) == [15]
+
+
+def test_a_sender_that_has_yet_to_hear_of_the_waking_is_waited_for():
+    inputs = rested(unanimous=True)
+
+    for channel, expected in ((0, [False]), (1, [10, True])):
+        signals = inputs.set_idle(channel, idle(False, True)) + inputs.advance(channel, 10)
+        assert signals + inputs.set_idle(channel, idle(True, True)) == expected
+
+
+def test_an_input_that_ends_does_not_close_an_idle_ones_windows():
+    inputs = Confluence([0, 1])
+    inputs.advance(0, 5)
+    inputs.set_idle(1, idle(True))
+
+    assert inputs.end(0, End(False, False)) == [True]
+    assert not inputs.ended
+    assert not inputs.is_unanimous()
 
 
 class Source:
