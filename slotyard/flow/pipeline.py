@@ -22,6 +22,7 @@ from slotyard.local_cluster import client_or_temporary
 from slotyard.options import Options, add_submitter
 from slotyard.runner.connectors.listing import PathName, Paths, checked_path
 from slotyard.runner.operators.outputs import read_collected
+from slotyard.runner.stateful.guarded import BAD, LATE
 from slotyard.status import JobStatus
 from slotyard.wire.checks import check_spec
 from slotyard.wire.session import Session
@@ -34,6 +35,7 @@ class Submission(NamedTuple):
     spec: pb.JobSpec
     package: Package
     upload: Path | None
+    graph: Graph
 
     def send(self, session: Session) -> pb.SubmitJobResponse:
         for data in self.package.blobs.values():
@@ -117,7 +119,7 @@ class Pipeline:
         package = Package(graph, self.hooks, self.budget, self.streaming)
         spec.dataflow.code = package.code
         spec.dataflow.blobs.extend(package.blobs)
-        return Submission(spec, package, upload)
+        return Submission(spec, package, upload, graph)
 
     def submit(self, session: Session) -> Job:
         answer = self.submission(self.sinks).send(session)
@@ -129,6 +131,7 @@ class Pipeline:
         with _session(client, submission.spec) as session:
             status = _await(session, submission.send(session))
         self.written.update(self.sinks)
+        self._warn_of_dropped(submission.graph, status)
         return status
 
     def collect(self, collector: Node, client: Client | None) -> list[object]:
@@ -141,9 +144,27 @@ class Pipeline:
                     f"job {answer.id} already has the key {submission.spec.key!r}, and what a job collected "
                     "is read only once"
                 )
-            _await(session, answer)
+            self._warn_of_dropped(submission.graph, _await(session, answer))
             self.written.update(pending)
             return read_collected(_collected(session, answer.id))
+
+    def _warn_of_dropped(self, graph: Graph, status: JobStatus) -> None:
+        """The counts include records that were diverted, which a flow that reads them all has not lost."""
+        if not (stream := status.stream):
+            return
+        read = {(link.node, link.side) for node in graph.names for link in node.inputs}
+        drops_late = any(LATE in node.sides and (node, LATE) not in read for node in graph.names)
+        for side, count, drops in (
+            (LATE, stream.late_records, drops_late),
+            (BAD, stream.bad_records, self.skips),
+        ):
+            if count and drops:
+                records = f"{count:,} {side} record{'s' if count > 1 else ''}"
+                is_read = any(each == side for _, each in read)
+                what = f"dropped {records}; {side}_records() would keep such records"
+                if is_read:
+                    what = f"had {records}, and dropped any that no {side}_records() stream covers"
+                print(f"slotyard: job {status.id} finished, but {what}", file=sys.stderr, flush=True)
 
 
 @contextmanager

@@ -75,7 +75,7 @@ def test_operators_agree_with_plain_python(streaming, client, chaining):
     assert found["everywhere"] == ["7", "7"]
 
 
-def test_bad_and_late_records_go_to_their_streams(streaming, client, tmp_path):
+def test_bad_and_late_records_go_to_their_streams(streaming, client, tmp_path, capsys):
     rows = [{"t": 100, "k": "a", "n": "1"}, {"k": "a"}, {"t": 100, "n": "x"}, {"t": 100, "n": "2"}]
     # Enough lie between for the watermark to have moved, however the source cuts its batches.
     rows += [{"t": 100, "k": "a", "n": "0"}] * 20_000 + [{"t": 1, "k": "a", "n": "5"}]
@@ -88,6 +88,7 @@ def test_bad_and_late_records_go_to_their_streams(streaming, client, tmp_path):
 
     found = collect(client, totals=totals, late=totals.late_records(), bad=bad)
 
+    assert "finished, but" not in capsys.readouterr().err
     assert (found["totals"], found["late"]) == ([("a", 100, 110, 1)], [{"t": 1, "k": "a", "n": 5}])
     assert {each["operator"]: each["position"] for each in found["bad"]} == {
         "event_time": f"{path}:2",
@@ -97,8 +98,19 @@ def test_bad_and_late_records_go_to_their_streams(streaming, client, tmp_path):
     }
 
 
-def test_a_bad_record_fails_the_job_at_its_line_or_is_skipped(streaming, client, tmp_path):
+def test_a_bad_record_fails_the_job_at_its_line_or_is_skipped(streaming, client, tmp_path, capsys):
     path = saved(tmp_path / "in.txt", "1\n" * 50 + "oops\n2\n")
     with pytest.raises(JobFailed, match=r"failed on the record 'oops' from \S*in\.txt:51: ValueError"):
         streaming().read_text(path).filter(bool).map(int).collect(client)
     assert sum(streaming(on_error="skip").read_text(path).map(int).collect(client)) == 52
+    assert "finished, but dropped 1 bad record;" in capsys.readouterr().err
+
+
+def test_a_run_warns_of_the_late_records_that_it_dropped(streaming, client, tmp_path, capsys):
+    path = saved(tmp_path / "in.txt", "100\n" * 20_000 + "1\n2\n")
+    flow = streaming(parallelism=1)
+    flow.read_text(path, event_time=float).key_by(len).window(10).count().write_text(tmp_path / "out")
+
+    flow.run(client)
+
+    assert "finished, but dropped 2 late records;" in capsys.readouterr().err
