@@ -210,7 +210,8 @@ class FileSink(ABC):
     def out_of_reach(self) -> OperatorFailed:
         return OperatorFailed(
             f"{this_node()} does not see this job's files in {printable(str(self.directory))}: the nodes do "
-            "not share that directory, or it was removed, or another job took it over with overwrite=True\n"
+            "not share that directory, or it was removed, or another job took it over, with overwrite=True "
+            "or by being restored into it with restore_from\n"
             "write to a directory of the job's own, on a file system that all nodes share"
         )
 
