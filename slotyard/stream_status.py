@@ -48,6 +48,7 @@ class StreamStatus:
     """It does not yet run with all of its parallelism."""
     rescales: int
     last_rescale: str | None
+    last_restart: str | None
     restored_from: str | None
     """The checkpoint or savepoint that its tasks last started from."""
     key_groups: int | None
@@ -65,6 +66,7 @@ def stream_from_wire(stream: pb.StreamStatus) -> StreamStatus:
         rescaling=stream.rescaling,
         rescales=stream.rescales,
         last_rescale=stream.last_rescale or None,
+        last_restart=stream.last_restart or None,
         restored_from=path_from_wire(stream.restored_from) or None,
         key_groups=stream.key_groups or None,
     )

@@ -27,7 +27,6 @@ def cells(metrics: StreamMetrics | None) -> list[str]:
 
 def details(job: JobStatus, stream: StreamStatus) -> list[tuple[str, str]]:
     rate, watermark, pressure, lag = cells(stream.metrics)
-    rescales = "once" if stream.rescales == 1 else f"{stream.rescales:,} times, most recently"
     return [
         ("stream", f"{rate} records/s in {slots(stream.slots)}, back-pressure {pressure}" if rate else ""),
         ("watermark", watermark),
@@ -35,12 +34,19 @@ def details(job: JobStatus, stream: StreamStatus) -> list[tuple[str, str]]:
         ("records", f"{stream.late_records:,} late, {stream.bad_records:,} bad"),
         ("checkpoint", _checkpoint(job, latest) if (latest := stream.last_checkpoint) else "none"),
         ("restored", f"from {stream.restored_from}" if stream.restored_from else ""),
-        ("rescaled", f"{rescales}: {stream.last_rescale}" if stream.rescales else ""),
+        ("rescaled", _how_often(stream.rescales, stream.last_rescale) if stream.rescales else ""),
+        ("restarts", _how_often(job.restarts, stream.last_restart)),
     ]
 
 
 def slots(count: int) -> str:
     return f"{count:,} slot{'s' * (count != 1)}"
+
+
+def _how_often(count: int, cause: str | None) -> str:
+    if not (count and cause):
+        return f"{count:,}"
+    return f"once: {cause}" if count == 1 else f"{count:,} times, most recently: {cause}"
 
 
 def _checkpoint(job: JobStatus, latest: Checkpoint) -> str:

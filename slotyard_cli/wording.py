@@ -193,7 +193,7 @@ def job_details(job: JobStatus) -> list[tuple[str, str]]:
         ("tasks", task_counts(job)),
         ("waits for", ", ".join(f"job {id}" for id in job.waiting_for)),
         *(streams.details(job, job.stream) if job.stream else ()),
-        ("restarts", f"{job.restarts:,}" if job.restarts or job.stream else ""),
+        ("restarts", f"{job.restarts:,}" if job.restarts and not job.stream else ""),
         ("gang", f"{job.gang:,} task{'s' * (job.gang != 1)}, started together" if job.gang else ""),
         ("preempted", preemptions(job)),
         ("command", shlex.join(job.command)),

@@ -41,6 +41,7 @@ def test_a_killed_runner(teams, tmp_path):
         os.kill(run.runners()[0][0], signal.SIGKILL)
         stream_until(run.job, lambda status: status.restarts, "the restart")
         assert run.commits_more(slots=2).restored_from.startswith(str(tmp_path / "checkpoints"))
+        assert "restarts   once: " in teams.cli("status", run.job.id).stdout
         assert run.finish().restarts == 1
 
 
