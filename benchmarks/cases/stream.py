@@ -48,14 +48,16 @@ def measure_slotyard(path: Path) -> Figures:
         seconds_at_full_speed(client, corpus.text(WARM_UP_SIZE), [1])
         # In this order, drift in the machine's speed touches both alike.
         runs = seconds_at_full_speed(client, path, [0, 1, 1, 0])
-        bare, seconds = statistics.mean(runs[::3]), statistics.mean(runs[1:3])
+        bare, checkpointed = runs[::3], runs[1:3]
+        seconds = statistics.mean(checkpointed)
         half = paced(client, path, 2 * seconds, lambda _: None, rescales=0)
         # One slot has to keep up, and to catch up.
         quarter = paced(client, path, 4 * seconds, shrink_and_grow, rescales=2)
     latencies = [(came - due) * 1000 for due, came in half]
     return {
         "throughput": path.stat().st_size / MB / seconds,
-        COST: 100 * (1 - bare / seconds),
+        # One disturbed run would otherwise swamp the difference.
+        COST: 100 * (1 - min(bare) / min(checkpointed)),
         MEDIAN: statistics.median(latencies),
         P99: statistics.quantiles(latencies, n=100)[-1],
         PAUSE: max(later - earlier for earlier, later in pairwise(sorted(came for _, came in quarter))),
