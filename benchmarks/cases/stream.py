@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from slotyard import Client, Job
 
 SIZE: Final = 30 * MB
-PYFLINK_SIZE: Final = 2 * MB
+PYFLINK_SIZE: Final = 1 * MB
 PACED_SECONDS: Final = 7
 LEAD_SECONDS: Final = 1.5
 """The timetable begins this long after the submission, when the job should be running."""
