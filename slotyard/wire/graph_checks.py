@@ -153,8 +153,8 @@ def _check_streaming(spec: pb.JobSpec) -> None:
         )
     if spec.strategy in (Strategy.LAZY_FROM_SOURCES, Strategy.VERTEXWISE):
         raise InvalidRequest(
-            f"the strategy {spec.strategy} starts a task only once its inputs have finished, and a stream never "
-            "finishes\nleave the strategy out"
+            f"the strategy {spec.strategy} starts a task only once its inputs have finished, and a "
+            "stream never finishes\nleave the strategy out"
         )
     if not all(edge.pipelined for edge in spec.edges):
         raise InvalidRequest("a stream never finishes, so all of its edges must be pipelined")

@@ -119,7 +119,9 @@ def test_under_crashes_no_node_is_given_more_than_it_has_and_every_size_is_reach
     for job, scheduler in world.dispatcher.jobs.items():
         held = [slot.allocation for slot in scheduler.slots.values() if slot.opened_by is not None]
         assert sorted(on_nodes(world, job)) == sorted(each.granted["vcore"] for each in held)
-        assert all(each.growth or each.in_force == scheduler.graph.vertices[0].plan.label.resources for each in held)
+        assert all(
+            each.growth or each.in_force == scheduler.graph.vertices[0].plan.label.resources for each in held
+        )
     world.run_until(lambda: not world.dispatcher.jobs)
     assert {world.summary(job).state for job in jobs} == {"FINISHED"}
     assert not world.dispatcher.rm.home.tree.root.allocated
