@@ -1,6 +1,5 @@
 """Converts small values between Python and the wire."""
 
-
 from google.protobuf.duration_pb2 import Duration
 from google.protobuf.timestamp_pb2 import Timestamp
 
