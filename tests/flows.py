@@ -39,7 +39,7 @@ class Exchange:
 def collect_here(stream, shuffled=False):
     """With `shuffled`, each subtask gets its frames in a random order."""
     collector = stream._sink("collect", Role.OPERATOR, Collect, None, None)
-    spec, package, _ = stream._pipeline.submission([*stream._pipeline.sinks, collector])
+    spec, package, *_ = stream._pipeline.submission([*stream._pipeline.sinks, collector])
     with (
         tempfile.TemporaryDirectory() as directory,
         mock.patch.object(sys, "path", sys.path.copy()),
