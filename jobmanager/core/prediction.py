@@ -22,9 +22,9 @@ _PRIOR: Final = 0.1
 """The weight of the time limit, or of everyone's mean where there is none."""
 _SHORT: Final = 10.0
 """Where runs take no longer than this on average, waits are too short to be worth a change of order."""
-_LONGEST_HANDICAP: Final = 30
+LONGEST_HANDICAP: Final = 30
 """In mean run times."""
-_HALF_HANDICAP: Final = 4
+HALF_HANDICAP: Final = 4
 """Work of so many times the mean area gets half of the longest handicap."""
 
 
@@ -75,8 +75,8 @@ class Predictor:
         if self._mean_seconds <= _SHORT:
             return 0
         area = self.run_time(ask) * self._share(ask.terms.shape.resources) * count
-        longest = _LONGEST_HANDICAP * (self._mean_seconds - _SHORT)
-        return area and longest * area / (area + _HALF_HANDICAP * self._mean_area)
+        longest = LONGEST_HANDICAP * (self._mean_seconds - _SHORT)
+        return area and longest * area / (area + HALF_HANDICAP * self._mean_area)
 
     def _share(self, need: Resources) -> float:
         capacity = self._capacity

@@ -57,9 +57,18 @@ def replay_pods(
     seed: int,
     progress: Callable[[int, int], None] = lambda done, total: None,
 ) -> PackingResult:
+    capacity = WHOLE * sum(node.devices for node in nodes)
+    return offer_pods(workload(pods, capacity, Random(seed)), nodes, config, progress)
+
+
+def offer_pods(
+    offered: Sequence[Pod],
+    nodes: Sequence[Machine],
+    config: Config,
+    progress: Callable[[int, int], None] = lambda done, total: None,
+) -> PackingResult:
     """One that fits nowhere is dropped, and none leaves. Of the config, only the node order counts."""
     capacity = WHOLE * sum(node.devices for node in nodes)
-    offered = workload(pods, capacity, Random(seed))
     rm = _cluster(nodes, config)
     application = rm.add_application(
         rm.home, Submission(ApplicationId("pods"), Applicant("pods", (), "", {}))

@@ -1,0 +1,1 @@
+"""Chooses the default policies' constants, on workloads other than those that the policies are measured on."""
