@@ -1,1 +1,1 @@
-"""Chooses the default policies' constants, on workloads other than those that the policies are measured on."""
+"""Chooses the default policies' constants, on other workloads than the policies are measured on."""
