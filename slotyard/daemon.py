@@ -10,7 +10,7 @@ import sys
 import time
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Final
+from typing import Any, Final
 
 import structlog
 import uvloop
@@ -20,6 +20,7 @@ from slotyard.processes import PARENT_VARIABLE
 _COLLECT_SECONDS: Final = 10.0
 _COLLECT_SHARE: Final = 0.002
 _FEW_OBJECTS: Final = 1000
+_LAST_SECONDS: Final = 1.0
 
 
 def run_daemon(main: Callable[[asyncio.Event], Coroutine[None, None, None]], debug: bool) -> None:
@@ -36,6 +37,7 @@ def run_daemon(main: Callable[[asyncio.Event], Coroutine[None, None, None]], deb
 
 async def _supervise(main: Callable[[asyncio.Event], Coroutine[None, None, None]]) -> None:
     stop = asyncio.Event()
+    asyncio.get_running_loop().set_exception_handler(_report)
     for number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     parent = os.environ.pop(PARENT_VARIABLE, None)
@@ -47,6 +49,22 @@ async def _supervise(main: Callable[[asyncio.Event], Coroutine[None, None, None]
         collector.cancel()
         if watcher:
             watcher.cancel()
+        # A gRPC server stops before its calls have wound up, and may print a traceback if they are cut off.
+        await asyncio.wait(asyncio.all_tasks() - {asyncio.current_task()}, timeout=_LAST_SECONDS)
+
+
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    if _is_cancelled_dial(context.get("exception")):
+        structlog.get_logger().debug("dial_cancelled", cause=context["message"])
+    else:
+        loop.default_exception_handler(context)
+
+
+def _is_cancelled_dial(error: BaseException | None) -> bool:
+    """Cancelled during a TLS handshake, uvloop closes the connection, and then trips over that itself."""
+    origin = error.__traceback__.tb_frame.f_code.co_filename if error and error.__traceback__ else ""
+    closed = isinstance(error, ConnectionResetError) or str(error).endswith("the handler is closed")
+    return closed and origin.endswith("uvloop/sslproto.pyx")
 
 
 async def _collect_cycles(seconds: float) -> None:
