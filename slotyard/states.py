@@ -52,5 +52,5 @@ ENDED: Final = frozenset({"FINISHED", "FAILED", "CANCELED"})
 """The final states, which jobs and tasks spell alike."""
 
 
-POOL_FAILING = "pool-failing"
+POOL_FAILING: Final = "pool-failing"
 """The reason for a wait when every pool that could end it is failing."""

@@ -44,6 +44,11 @@ def lines_of(path):
     return path.read_text().splitlines() if path.exists() else []
 
 
+def is_repeated(field):
+    """Protobuf 6 replaces `label` with `is_repeated`."""
+    return field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
+
+
 def _source_of(condition):
     code = getattr(condition, "__code__", None)
     return f"{Path(code.co_filename).name}:{code.co_firstlineno}" if code else repr(condition)

@@ -14,11 +14,13 @@ from google.protobuf.descriptor_pb2 import FieldDescriptorProto, FileDescriptorP
 from typer.main import get_command
 
 import slotyard
+from jobmanager.core.explain import WaitReason
 from jobmanager.web.routes import ROUTES
 from slotyard.states import JobState, Reason, TaskState
 from slotyard.wire import v1
 from slotyard_cli.main import build
 from slotyard_cli.verbs import VERBS
+from tests.support import is_repeated
 
 LISTING = Path(__file__).with_name("surface.txt")
 HEADING = """\
@@ -188,6 +190,7 @@ def _fields_from(name):
 def _values():
     for what, values in (("job state", JobState), ("task state", TaskState), ("task reason", Reason)):
         yield from (f"value {what}: {value}" for value in sorted(values))
+    yield from (f"value why reason: {value}" for value in sorted(typing.get_args(WaitReason)))
 
 
 def _rpcs():
@@ -236,9 +239,7 @@ def _type_of(field):
         return f"map<{', '.join(map(_type_of, field.message_type.fields))}>"
     named = field.message_type or field.enum_type
     name = _short(named.full_name) if named else FieldDescriptorProto.Type.Name(field.type)[5:].lower()
-    # Protobuf 6 replaces `label` with `is_repeated`.
-    repeated = field.is_repeated if hasattr(field, "is_repeated") else field.label == field.LABEL_REPEATED
-    return "repeated " * repeated + name
+    return "repeated " * is_repeated(field) + name
 
 
 def _is_map(field):

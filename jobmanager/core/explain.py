@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from heapq import nlargest
+from typing import Literal
 
 from jobmanager.core.books import Books
 from jobmanager.core.devices import WHOLE, is_gpu
@@ -22,10 +23,27 @@ from slotyard import limits
 from slotyard.labels import HOSTNAME
 from slotyard.resources import GPU_TYPE, GPUS, MEMORY, VCORE, describe
 
+WaitReason = Literal[
+    "dependency",
+    "held",
+    "journal-full",
+    "max-applications",
+    "no-matching-node",
+    "no-nodes",
+    "no-room",
+    "not-waiting",
+    "pool-failing",
+    "queue-max",
+    "reserved",
+    "throttled",
+    "user-limit",
+]
+"""Users' programs compare with these."""
+
 
 @dataclass(frozen=True, slots=True)
 class Explanation:
-    reason: str
+    reason: WaitReason
     message: str
     starts_in: float | None = None
     """Seconds, at the most, where time limits tell."""

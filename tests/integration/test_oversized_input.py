@@ -17,6 +17,7 @@ from slotyard.wire.access import read_access
 from slotyard.wire.channels import metadata, open_channel, to_error
 from slotyard.wire.v1 import jobs_pb2, queues_pb2, shim_pb2
 from tests.cluster import Cluster
+from tests.support import is_repeated
 
 pytestmark = pytest.mark.slow
 
@@ -86,12 +87,12 @@ def swollen(descriptor, depth=3):
             continue
         if field.message_type:
             inner = list(swollen(field.message_type, depth - 1)) if depth else []
-            values = [[each] for each in inner] + [[{}] * 20_000] if field.is_repeated else inner
+            values = [[each] for each in inner] + [[{}] * 20_000] if is_repeated(field) else inner
         elif field.type in (field.TYPE_STRING, field.TYPE_BYTES):
             text = "[" * 200_000 if field.type == field.TYPE_STRING else b"[" * 200_000
-            values = [[text], [text[:1]] * 20_000] if field.is_repeated else [text]
+            values = [[text], [text[:1]] * 20_000] if is_repeated(field) else [text]
         elif field.type in (field.TYPE_INT64, field.TYPE_UINT64):
-            values = [range(50_000)] if field.is_repeated else [2**63 - 1]
+            values = [range(50_000)] if is_repeated(field) else [2**63 - 1]
         else:
             values = []
         yield from (make(**{field.name: value}) for value in values)

@@ -215,6 +215,32 @@ def test_a_flows_graph_has_its_regions(shared, tmp_path, exchange, regions):
     assert [edge["exchange"] for edge in graph["edges"]] == [exchange, "order", "order"]
 
 
+PROMISED_METRICS = {
+    "": "journal_full jobs_waiting job_restarts scheduling_latency_seconds job_wait_seconds "
+    "job_deployment_seconds",
+    "cluster version": "info",
+    "state": "nodes jobs tasks jobs_ended job_state_seconds",
+    "resource": "nodes_capacity nodes_allocated",
+    "partition queue": "queue_applications",
+    "partition queue resource": "queue_guaranteed queue_max queue_allocated queue_pending",
+}
+"""By their labels. Users' alerts name them, so after a release none may change or go."""
+
+
+def test_metrics_keep_their_names_and_labels(shared):
+    promised = {
+        f"slotyard_{name}": set(labels.split())
+        for labels, names in PROMISED_METRICS.items()
+        for name in names.split()
+    }
+
+    families = list(text_string_to_metric_families(fetch(shared.access, "/metrics").text))
+
+    assert {family.name for family in families} == promised.keys()
+    for family in families:
+        assert all(each.labels.keys() - {"le"} == promised[family.name] for each in family.samples)
+
+
 def test_metrics_count_what_happened_and_ports_outlast_a_restart(cluster, gates):
     client = cluster.start(taskmanager_flags=["--memory", "1Gi"]).client()
     failed_job(client, retries=2)

@@ -1935,7 +1935,8 @@ class Explanation(google.protobuf.message.Message):
     EXPECTED_START_FIELD_NUMBER: builtins.int
     reason: builtins.str
     """"not-waiting", "no-nodes", "no-room", "no-matching-node", "queue-max", "user-limit",
-    "max-applications", "reserved", "throttled", "dependency", "held" or "pool-failing". The set may grow.
+    "max-applications", "reserved", "throttled", "dependency", "held", "pool-failing" or "journal-full".
+    The set may grow.
     """
     message: builtins.str
     """The cause, with its numbers."""
