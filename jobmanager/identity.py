@@ -13,6 +13,7 @@ import structlog
 
 from jobmanager.access.callers import Role
 from jobmanager.access.own_tokens import DAEMON_ROLES, daemon_token, own_token_document
+from slotyard.digits import number_in
 from slotyard.errors import Refused
 from slotyard.files import write_private
 from slotyard.wire.access import Access, is_loopback, join_address, read_access, split_address
@@ -136,5 +137,5 @@ def _warn_if_only_loopback(host: str) -> None:
 
 
 def _port_in(url: str) -> int:
-    port = url.rpartition(":")[2]
-    return int(port) if port.isdecimal() and len(port) < 6 and int(port) < 65536 else 0
+    port = number_in(url.rpartition(":")[2]) or 0
+    return port if port < 65536 else 0

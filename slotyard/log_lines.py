@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Final, NamedTuple
 
 from slotyard import limits
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest
 from slotyard.options import whole_number
 from slotyard.status import task_name
@@ -28,8 +29,8 @@ def select_task(task: int | str | None) -> pb.TaskSelector | None:
     if task is None:
         return None
     vertex, _, index = str(task).strip().rpartition(":")
-    if not (index.isascii() and index.isdecimal() and len(index) < 19 and vertex.isprintable()):
-        raise InvalidRequest(f"task: {task!r} is not an index, or VERTEX:INDEX")
+    if number_in(index) is None or not vertex.isprintable():
+        raise InvalidRequest(f"task: {str(task)[:100]!r} is not an index, or VERTEX:INDEX")
     return pb.TaskSelector(vertex=vertex, index=int(index))
 
 

@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest
 
 
@@ -99,6 +100,6 @@ def pairs(texts: Sequence[str] | None, flag: str) -> dict[str, str]:
 def amounts(texts: Sequence[str] | None, flag: str) -> dict[str, int]:
     found = pairs(texts, flag)
     for name, value in found.items():
-        if not (value.isascii() and value.isdecimal() and len(value) < 19):
+        if number_in(value) is None:
             raise InvalidRequest(f"{flag}: the amount of {name}, {value!r}, must be a whole number")
     return {name: int(value) for name, value in found.items()}

@@ -14,6 +14,8 @@ import typer
 from typer.core import TyperArgument, TyperCommand, TyperGroup, TyperOption
 from typer.models import ParameterInfo
 
+from slotyard.digits import number_in
+
 _APPLIES: Final = hasattr(TyperOption, "get_runtime_param") and typer.__version__.startswith(
     ("0.2", "0.30.", "0.31.")
 )
@@ -57,9 +59,9 @@ def _converter(hint: object) -> Callable[[str], object] | None:
 
 def _whole_number(info: ParameterInfo | None, text: str) -> int | None:
     least, most = (info.min, info.max) if info else (None, None)
-    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+    if (number := number_in(text)) is None:
         return None
-    return int(text) if (least or 0) <= int(text) <= (inf if most is None else most) else None
+    return number if (least or 0) <= number <= (inf if most is None else most) else None
 
 
 def _process(

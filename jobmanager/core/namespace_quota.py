@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from jobmanager.core.config import Amounts, Quota
 from jobmanager.core.gpu_quotas import in_thousandths
+from slotyard.digits import number_in
 
 
 def quota_from_tags(quota: Quota, tags: Mapping[str, str], own: bool) -> Quota:
@@ -13,7 +14,7 @@ def quota_from_tags(quota: Quota, tags: Mapping[str, str], own: bool) -> Quota:
     return Quota(
         units(_amounts(tags.get("namespace.resourceguaranteed"))) or quota.guaranteed,
         units(_amounts(tags.get("namespace.resourcequota"))) or quota.max,
-        (int(most) if most.isdecimal() and len(most) < 19 else 0) or quota.max_applications,
+        number_in(most) or quota.max_applications,
     )
 
 

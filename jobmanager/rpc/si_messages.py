@@ -17,6 +17,7 @@ from jobmanager.core.placement import Applicant
 from jobmanager.core.rmproxy import RMProxy
 from jobmanager.rpc.specs import check_identity
 from slotyard import limits
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest
 from slotyard.placement import ANYWHERE, TAG, placement_from
 from slotyard.resources import GPU_NAMES, GPU_TYPE, Resources
@@ -113,8 +114,8 @@ def submission_from(message: pb.AddApplicationRequest, own_cluster: bool, at: fl
         raise InvalidRequest(f"the id {message.applicationID} has the form that is kept for jobs")
     tags = tags_from("tags", message.tags)
     timeout = max(0, message.executionTimeoutMilliSeconds) / 1000 or _PLACEHOLDER_SECONDS
-    created = tags.get("yunikorn.apache.org/creationTime", "")
-    age = max(0, at - int(created)) if created.isdecimal() and len(created) < 19 else 0
+    created = number_in(tags.get("yunikorn.apache.org/creationTime", ""))
+    age = 0 if created is None else max(0, at - created)
     total = resources_from(message.placeholderAsk)
     return Submission(
         ApplicationId(message.applicationID),

@@ -16,7 +16,8 @@ from jobmanager.scheduling.scheduler import DefaultScheduler
 from jobmanager.web.job_graph import graph_of
 from jobmanager.web.jobs_page import row_of
 from jobmanager.web.visit import Visit, answer
-from slotyard.errors import InvalidRequest, NotFound, Refused
+from slotyard.errors import NotFound, Refused
+from slotyard.log_lines import select_task
 from slotyard.state_words import TASK_WORDS
 from slotyard.status_reading import explanation_from_wire, job_from_wire, task_from_wire
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -100,12 +101,7 @@ def _last_of(chunks: list[pb.LogChunk]) -> list[pb.LogChunk]:
 
 
 def _task(visit: Visit) -> pb.TaskSelector | None:
-    if not (text := visit.text("task")):
-        return None
-    vertex, _, index = text.rpartition(":")
-    if not (index.isascii() and index.isdecimal() and len(index) < 19):
-        raise InvalidRequest(f"{text[:100]!r} is not a task, which is written as 7 or STEP:7")
-    return pb.TaskSelector(vertex=vertex, index=int(index))
+    return select_task(visit.text("task") or None)
 
 
 def _abilities(plan: JobPlan, live: DefaultScheduler | None) -> list[str]:

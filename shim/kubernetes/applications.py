@@ -12,6 +12,7 @@ from shim.kubernetes.objects import GangGroup, Metadata, Strings
 from shim.kubernetes.presence import presence_of_group
 from shim.kubernetes.requests import ONE_POD, bounded_units
 from slotyard import limits
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest
 from slotyard.manifests import applications
 from slotyard.manifests.applications import ALLOW_PREEMPTION, PREFIX, TASK_GROUPS
@@ -164,7 +165,7 @@ def _above_zero(text: str) -> str:
 
 
 def _count(text: str) -> str:
-    if not (text.isascii() and text.isdecimal() and len(text) < 19):
+    if number_in(text) is None:
         raise InvalidRequest(f"{text[:60]!r} is not a whole number of 0 or more")
     return text
 

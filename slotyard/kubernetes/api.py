@@ -17,6 +17,7 @@ import structlog
 from yarl import URL
 
 from slotyard import __version__
+from slotyard.digits import number_in
 from slotyard.errors import ClusterUnavailable, InvalidRequest, SlotyardError
 from slotyard.kubernetes.credentials import Credentials, Login
 
@@ -251,8 +252,8 @@ def _headers(login: Login, content_type: str) -> dict[str, str]:
 
 def _wait_for(retry_after: str) -> float:
     """With jitter, so that requests turned away together do not come back together."""
-    asked = int(retry_after) if retry_after.isascii() and retry_after.isdigit() else 1
-    return min(asked, _LONGEST_WAIT) + random.uniform(0, 0.5)
+    asked = number_in(retry_after)
+    return min(1 if asked is None else asked, _LONGEST_WAIT) + random.uniform(0, 0.5)
 
 
 def _segment(name: str) -> str:

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Final, NamedTuple
 import grpc
 
 from slotyard import limits
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest
 from slotyard.files import write_private
 from slotyard.wire import channels
@@ -150,7 +151,7 @@ class Finder:
     def _hear_leader(self, address: str, text: str) -> None:
         journal, _, rest = text.partition(" ")
         epoch, _, listed = rest.partition(" ")
-        term = Term(journal, int(epoch) if epoch.isdecimal() else 0)
+        term = Term(journal, number_in(epoch) or 0)
         with self._changed:
             self._candidates.note(address, term)
             if address == self.address and (named := self._usable(listed)) and named != self._named:

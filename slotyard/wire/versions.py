@@ -3,6 +3,7 @@
 import grpc
 
 from slotyard import __version__
+from slotyard.digits import number_in
 from slotyard.wire import PROTOCOL
 from slotyard.wire.channels import PROTOCOL_KEY, trailer
 
@@ -12,6 +13,6 @@ def protocol_mismatch(details: grpc.HandlerCallDetails, caller: str, callee: str
     theirs = trailer(details.invocation_metadata, PROTOCOL_KEY)
     if theirs is None or theirs == str(PROTOCOL):
         return ""
-    newer = not (theirs.isdecimal() and len(theirs) < 10) or int(theirs) > PROTOCOL
+    newer = (number := number_in(theirs)) is None or number > PROTOCOL
     older = f"{callee} (Slotyard {__version__})" if newer else caller
     return f"{caller} speaks protocol {theirs[:20]} and {callee} {PROTOCOL}; upgrade {older}"
