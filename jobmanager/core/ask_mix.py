@@ -28,6 +28,8 @@ class AskMix:
     def __init__(self) -> None:
         self.typical: Weights = {_BEFORE_ANY: PARTS}
         """Shapes that stand for all, and how often each comes. It is replaced, never changed."""
+        self.unseen = PARTS // 2
+        """The weight of an ask unlike any so far, by Laplace's rule of succession. Set with `typical`."""
         self.seen: dict[Shape, float] = {}
         self._outline: dict[object, float] = {}
         """Of what had been seen when `typical` was last replaced."""
@@ -45,12 +47,13 @@ class AskMix:
         kept = 0.5 ** ((self._asks - self._looked_at) / HALF_LIFE)
         self._looked_at = self._asks
         self.seen = {kind: weight * kept for kind, weight in _sample(self.seen, REMEMBERED).items()}
-        outline = _outline(self.seen)
-        if sum(min(share, self._outline.get(group, 0)) for group, share in outline.items()) < 1 - _DRIFT:
+        outline, unseen = _outline(self.seen), round(PARTS / (sum(self.seen.values()) + 2))
+        alike = sum(min(share, self._outline.get(group, 0)) for group, share in outline.items())
+        if alike < 1 - _DRIFT or 2 * unseen < self.unseen:
             sample = _sample(self.seen, TYPICAL)
             total = sum(sample.values())
             self.typical = {kind: max(1, round(PARTS * each / total)) for kind, each in sample.items()}
-            self._outline = outline
+            self._outline, self.unseen = outline, unseen
 
 
 def site_of(shape: Shape) -> Shape:

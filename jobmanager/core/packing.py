@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from itertools import count, pairwise, repeat, takewhile
 from typing import Final, NamedTuple
 
-from jobmanager.core.ask_mix import PARTS, AskMix
+from jobmanager.core.ask_mix import AskMix
 from jobmanager.core.devices import WHOLE, Device, gpus_in
 from jobmanager.core.objects import Shape
 from jobmanager.core.pools import Node
@@ -20,11 +20,6 @@ BATCH: Final = 256
 """The most states that one placement scores, so long as one of them will do. The rest wait for the next."""
 _RANKINGS: Final = 256
 _MOST_DEVICES: Final = 256
-BREAKING: Final = PARTS * WHOLE // 32
-"""With `fill`, what it costs to take part of the GPUs of a node that has none in use.
-
-A large node strands least, so without this the largest are all broken into before a job needs one whole.
-"""
 
 
 class _Key(NamedTuple):
@@ -187,9 +182,16 @@ class Packer:
             else:
                 cpus, memory = room.get(VCORE, 0) - need[VCORE], room.get(MEMORY, 0) - need[MEMORY]
                 kept = max([each.usable(cpus, memory) for each in outcomes(state.layout, want)])
-                lost = state.usable - kept + (BREAKING if state.key.unbroken > want.amount > 0 else 0)
+                lost = state.usable - kept + self._breaking(state.key.unbroken, want)
                 scored.append((lost, state.key.place, state.serial, state))
         return scored
+
+    def _breaking(self, unbroken: int, want: Want) -> int:
+        """What an ask for the whole node would lose by both measures, weighted as one that is yet unseen.
+
+        A large node strands least, so without this the largest are all broken into before such an ask comes.
+        """
+        return 2 * unbroken * self._mix.unseen if unbroken > want.amount > 0 else 0
 
 
 def _idle(node: Node, room: Mapping[str, int]) -> Idle:

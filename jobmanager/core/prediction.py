@@ -22,7 +22,7 @@ _PRIOR: Final = 0.1
 """The weight of the time limit, or of everyone's mean where there is none."""
 _SHORT: Final = 10.0
 """Where runs take no longer than this on average, waits are too short to be worth a change of order."""
-LONGEST_HANDICAP: Final = 30
+LONGEST_HANDICAP: Final = 64
 """In mean run times."""
 HALF_HANDICAP: Final = 4
 """Work of so many times the mean area gets half of the longest handicap."""

@@ -271,7 +271,7 @@ def run_once(core, user, seconds):
         ("predictive", 1, 0, "quick"),
         ("easy", 1, 0, "slow"),
         ("predictive", 0.001, 0, "slow"),
-        ("predictive", 1, 30 * 5000, "slow"),
+        ("predictive", 1, 64 * 5000, "slow"),
     ],
 )
 def test_a_job_that_is_predicted_to_be_short_goes_first_for_a_bounded_time(policy, scale, later, winner):

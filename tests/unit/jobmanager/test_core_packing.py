@@ -7,7 +7,7 @@ from itertools import combinations
 import pytest
 
 from jobmanager.core import ask_mix, packing
-from jobmanager.core.ask_mix import AskMix
+from jobmanager.core.ask_mix import PARTS, AskMix
 from jobmanager.core.objects import Shape
 from jobmanager.core.stranding import Layout
 from slotyard.placement import Match, Placement, Selector
@@ -245,7 +245,7 @@ def growths(core, shape, fill):
         for way in alike or ways:
             growth = stranded(node, *taken(need, free, room, way), mix, fill) - before
             if fill and 0 < need[GPUS] < node.capacity[GPUS] == sum(left for left, _ in free):
-                growth += packing.BREAKING
+                growth += 2 * node.capacity[GPUS] * index._mix.unseen
             found[node, frozenset(node.devices[at] for at in way)] = growth
     return found
 
@@ -332,3 +332,22 @@ def test_a_whole_node_is_not_broken_into_for_a_slight_gain(order, chosen):
     have_seen(core, gpu_task(1, 10))
     have_seen(core, gpus(0.5), 100)
     assert nodes_of(place(core, gpus(1))) == [chosen]
+
+
+@pytest.mark.parametrize(("seen", "chosen"), [(1, "used"), (2000, "whole")])
+def test_whole_nodes_are_spared_less_the_longer_no_ask_has_wanted_one(seen, chosen):
+    core = Core()
+    core.add_node("used", machine(11), gpus=["t4"] * 3)
+    place(core, gpus(1))
+    core.add_node("whole", machine(64), gpus=["t4"] * 8)
+    for _ in range(seen):
+        have_seen(core, gpus(1), 1)
+        have_seen(core, gpu_task(1, 10), 1)
+    assert nodes_of(place(core, gpus(1))) == [chosen]
+
+
+def test_the_chance_of_an_unseen_ask_follows_the_count_even_in_a_steady_mix():
+    mix = AskMix()
+    for count in range(1, 1000):
+        mix.note(gpus(1).shape, 1)
+        assert 0.9 <= mix.unseen / PARTS * (count + 2) <= 2.5

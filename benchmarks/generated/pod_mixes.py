@@ -3,14 +3,32 @@
 from random import Random
 from typing import Final
 
+from jobmanager.core.config import NodeOrder
 from jobmanager.core.devices import WHOLE
-from jobmanager.simulation.pods import Machine, Pod
+from jobmanager.simulation.pods import Machine, Pod, offer_pods
+from jobmanager.simulation.policies import Policy, config_for
 
 NODES: Final = 150
+LARGE_FROM: Final = {"never": 1, "throughout": 0, "late": 0.5}
+"""When pods of eight GPUs begin to come: the share of the cluster that has been asked for by then."""
+_LARGE: Final = 0.02
+"""Their share of the pods from then on."""
 _GIB: Final = 1 << 30
 
 
-def machines(random: Random) -> list[Machine]:
+def allocated_under(order: NodeOrder, seed: int, large_from: float) -> float:
+    """The pods ask for just the cluster, so that a smaller one cannot make up for one that is dropped."""
+    random = Random(seed)
+    nodes, small, large = _machines(random), _small_pods(random), _large_pod(random)
+    capacity, asked, pods = WHOLE * sum(node.devices for node in nodes), 0, []
+    while asked < capacity:
+        is_large = random.random() < _LARGE and asked >= large_from * capacity
+        pods.append(large if is_large else random.choice(small))
+        asked += pods[-1].gpus
+    return offer_pods(pods, nodes, config_for(Policy(node_order=order))).gpu_allocation
+
+
+def _machines(random: Random) -> list[Machine]:
     """Up to four kinds, one of which has eight GPUs."""
     sizes = [8, *random.choices((1, 2, 4, 8), k=random.randint(0, 3))]
     kinds = [(size, size * random.choice((6, 8, 12, 16)), random.choice((4, 6, 8))) for size in sizes]
@@ -20,7 +38,7 @@ def machines(random: Random) -> list[Machine]:
     ]
 
 
-def small_pods(random: Random) -> list[Pod]:
+def _small_pods(random: Random) -> list[Pod]:
     """Twenty kinds, the k-th of which comes 1/k as often as the first. None takes eight GPUs."""
     sharing, plain = random.choice((0, 0.3, 0.6)), random.choice((0, 0.1, 0.3))
     pods = [_pod(WHOLE, random)] * 60
@@ -35,7 +53,7 @@ def small_pods(random: Random) -> list[Pod]:
     return pods
 
 
-def large_pod(random: Random) -> Pod:
+def _large_pod(random: Random) -> Pod:
     """It fits any whole node of eight."""
     cpus = 8 * random.randint(2, 6)
     return Pod(cpus * 1000, cpus * 4 * _GIB, 8 * WHOLE)

@@ -1,11 +1,12 @@
-"""The two constants of `predictive`.
+"""Chooses the two constants of `predictive`, on other logs than the one that it is measured on.
 
 The rule: the least mean bounded slowdown against EASY's, as a geometric mean over the logs, among the values
 with which no log's longest wait is twice EASY's.
 """
 
+import argparse
 from collections.abc import Sequence
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ProcessPoolExecutor
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -13,25 +14,18 @@ from statistics import geometric_mean
 from typing import Final
 from unittest.mock import patch
 
-from benchmarks.calibration.job_logs import SITES, job_log
+from benchmarks.generated.job_logs import SITES, job_log, waits_under
 from jobmanager.core import prediction
 from jobmanager.core.config import Backfill
-from jobmanager.simulation.jobs import replay_jobs
-from jobmanager.simulation.measures import Measures, measure
-from jobmanager.simulation.policies import Policy, config_for
+from jobmanager.simulation.measures import Measures
 from jobmanager.simulation.swf import read_swf
-from jobmanager.simulation.workload import Cluster
 
 LONGEST: Final = (4, 8, 16, 32, 64, 128)
 HALF: Final = (1, 4, 16)
 
 
 def replay(backfill: Backfill, log: int | Path) -> Measures:
-    workload = read_swf(log) if isinstance(log, Path) else job_log(SITES[log], log)
-    cluster = Cluster.pool(workload.processors)
-    measures = measure(workload, cluster, replay_jobs(workload, cluster, config_for(Policy(backfill))))
-    assert measures, f"no job of {log} ran"
-    return measures
+    return waits_under(backfill, read_swf(log) if isinstance(log, Path) else job_log(SITES[log], log))
 
 
 def replay_with(longest: int, half: int, log: int | Path) -> Measures:
@@ -57,3 +51,14 @@ def choose(pool: Executor, files: Sequence[Path]) -> str:
     if not allowed:
         return "with every value, some log's longest wait is twice EASY's"
     return "LONGEST_HANDICAP = {}, HALF_HANDICAP = {}".format(*min(allowed, key=allowed.__getitem__))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.calibration", description=__doc__)
+    parser.add_argument("swf", nargs="*", type=Path, help="real logs to use beside the generated ones")
+    with ProcessPoolExecutor() as pool:
+        print("chosen:", choose(pool, parser.parse_args().swf))
+
+
+if __name__ == "__main__":
+    main()

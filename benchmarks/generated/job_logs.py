@@ -5,7 +5,11 @@ from math import ceil, exp, log, log2, pi, sin
 from random import Random
 from typing import Final, NamedTuple
 
-from jobmanager.simulation.workload import Request, Workload
+from jobmanager.core.config import Backfill
+from jobmanager.simulation.jobs import replay_jobs
+from jobmanager.simulation.measures import Measures, measure
+from jobmanager.simulation.policies import Policy, config_for
+from jobmanager.simulation.workload import Cluster, Request, Workload
 
 JOBS: Final = 4000
 DAY: Final = 86_400
@@ -68,6 +72,14 @@ def job_log(site: Site, seed: int) -> Workload:
             now += random.expovariate(1 / 120)
             workload.add(ceil(now), run, limit, request)
     return workload
+
+
+def waits_under(backfill: Backfill, workload: Workload) -> Measures:
+    cluster = Cluster.pool(workload.processors)
+    measures = measure(workload, cluster, replay_jobs(workload, cluster, config_for(Policy(backfill))))
+    if not measures:
+        raise ValueError("no job of the log ran")
+    return measures
 
 
 def _program(site: Site, careless: bool, random: Random) -> Program:

@@ -1,1 +1,0 @@
-"""Chooses the default policies' constants, on other workloads than the policies are measured on."""
