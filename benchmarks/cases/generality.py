@@ -1,4 +1,4 @@
-"""Whether the default policies also lead on workloads that had no part in their making.
+"""Whether the default policies also lead on generated workloads, with seeds that no calibration used.
 
 The core is imported late, since every benchmark's process loads this module, and some weigh their memory.
 """

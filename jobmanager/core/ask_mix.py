@@ -12,6 +12,8 @@ HALF_LIFE: Final = 4096
 """In asks, so that a quiet cluster forgets nothing."""
 REMEMBERED: Final = 1024
 TYPICAL: Final = 96
+_EVIDENCE: Final = 1024
+"""No more asks than this count against an unseen kind, or an old cluster would spare no whole node."""
 _DRIFT: Final = 0.08
 """The share of the mix that must have changed before every node is scored again."""
 _LONGEST_GAP: Final = 256
@@ -47,7 +49,8 @@ class AskMix:
         kept = 0.5 ** ((self._asks - self._looked_at) / HALF_LIFE)
         self._looked_at = self._asks
         self.seen = {kind: weight * kept for kind, weight in _sample(self.seen, REMEMBERED).items()}
-        outline, unseen = _outline(self.seen), round(PARTS / (sum(self.seen.values()) + 2))
+        outline = _outline(self.seen)
+        unseen = round(PARTS / (min(sum(self.seen.values()), _EVIDENCE) + 2))
         alike = sum(min(share, self._outline.get(group, 0)) for group, share in outline.items())
         if alike < 1 - _DRIFT or 2 * unseen < self.unseen:
             sample = _sample(self.seen, TYPICAL)

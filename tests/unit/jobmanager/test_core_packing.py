@@ -351,3 +351,17 @@ def test_the_chance_of_an_unseen_ask_follows_the_count_even_in_a_steady_mix():
     for count in range(1, 1000):
         mix.note(gpus(1).shape, 1)
         assert 0.9 <= mix.unseen / PARTS * (count + 2) <= 2.5
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_long_history_of_small_asks_still_leaves_a_node_whole(seed):
+    chance, core = random.Random(seed), Core()
+    for name in "abcd":
+        core.add_node(name, machine(64, 512), gpus=["t4"] * 8)
+    kinds = [gpu_task(share, count, 4 * count) for share, count in ((1, 4), (0.5, 2), (1, 8), (1, 10))]
+    asks = chance.choices(kinds, (50, 30, 19, 1), k=20_000)
+    for each in asks[12:]:
+        have_seen(core, each)
+    for each in asks[:12]:
+        place(core, each)
+    assert len(place(core, gpu_task(8, 16))) == 1

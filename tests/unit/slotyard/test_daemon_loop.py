@@ -52,8 +52,11 @@ async def main(stop):
 """
 
 FAULT = """
+def fail():
+    raise ConnectionResetError
+
 async def main(stop):
-    asyncio.get_running_loop().call_soon(divmod, 1, 0)
+    asyncio.get_running_loop().call_soon(fail)
     await asyncio.sleep(0)
 """
 
@@ -77,4 +80,4 @@ def test_calls_wind_up_before_the_loop_closes():
 
 
 def test_a_fault_in_a_callback_is_logged():
-    assert "ZeroDivisionError" in log_of(FAULT)
+    assert "ConnectionResetError" in log_of(FAULT)
