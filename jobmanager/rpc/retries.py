@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jobmanager.execution.graph import JobSummary, VertexSummary
-from jobmanager.execution.plan import JobKind, JobPlan
+from jobmanager.execution.plan import JobId, JobKind, JobPlan
 from jobmanager.execution.subtask_set import SubtaskSet
 from jobmanager.rpc.specs import slots_of
 from jobmanager.runtime import Runtime
@@ -84,10 +84,43 @@ async def last_retry(runtime: Runtime, job: int) -> int:
         each.graph.id for each in runtime.dispatcher.jobs.values() if each.graph.plan.label.retry_of == job
     ]
     await runtime.durable()
+    # A retry ends after the job that it retries, so the search stops there.
     ended = await runtime.journal.read(
-        lambda journal: journal.latest_ended(1, lambda each: each.label.retry_of == job)
+        lambda journal: journal.latest_ended(1, lambda each: job in (each.label.retry_of, each.id))
     )
-    return max([0, *live, *(each.id for each in ended)])
+    return max([0, *live, *(each.id for each in ended if each.id != job)])
+
+
+async def check_not_overtaken(runtime: Runtime, job: JobSummary) -> None:
+    """Refuses a retry that would repeat what an earlier one, or a retry of that, has done or is doing."""
+    latest, repeats = int(job.id), False
+    while later := await last_retry(runtime, latest):
+        live = runtime.dispatcher.jobs.get(JobId(later))
+        if live and not live.stopping and not job.stream:
+            raise Refused(
+                f"job {later} is already a retry of job {latest}, and has not ended\n"
+                "wait for it, or cancel it"
+            )
+        summary = live.summary() if live else await runtime.stored_summary(later)
+        latest, repeats = later, repeats or _has_gone_further(summary, job)
+    if job.stream and latest != job.id:
+        raise Refused(
+            f"job {latest} has already gone on from the last checkpoint of job {job.id}\n"
+            "retry that one, or output would be repeated"
+        )
+    if repeats:
+        raise Refused(
+            f"job {job.id} has been retried, last as job {latest}, and tasks have finished since\n"
+            f"so that they do not run twice, retry job {latest} if it has failures left"
+        )
+
+
+def _has_gone_further(retry: JobSummary, job: JobSummary) -> bool:
+    """A job file's retry counts what it inherits as finished, and a dataflow's starts over."""
+    if job.label.kind is JobKind.DATAFLOW:
+        return retry.state is JobState.FINISHED
+    before = job.tasks.get(TaskState.FINISHED, 0) if job.label.kind is JobKind.STEPS else 0
+    return retry.tasks.get(TaskState.FINISHED, 0) > before
 
 
 async def _latest_retry(runtime: Runtime, child: int, parent: int) -> int:

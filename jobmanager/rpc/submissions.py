@@ -82,17 +82,7 @@ class Submissions:
         groups = caller.groups if caller.user == summary.label.user else summary.label.groups
         plan = await asyncio.to_thread(specs.plan_new, spec, summary.label.user, job, groups)
         async with self._retrying:
-            if summary.stream and (later := await retries.last_retry(self._runtime, job)):
-                raise Refused(
-                    f"job {later} has already gone on from the last checkpoint of job {job}\n"
-                    "retry that one, or output would be repeated"
-                )
-            for other in self._dispatcher.jobs.values():
-                if other.graph.plan.label.retry_of == job and not other.stopping:
-                    raise Refused(
-                        f"job {other.graph.id} is already a retry of job {job}, and has not ended\n"
-                        "wait for it, or cancel it"
-                    )
+            await retries.check_not_overtaken(self._runtime, summary)
             return await self._admit(plan, spec, job, retries.inherited(plan, summary, finished))
 
     async def _admit(

@@ -178,3 +178,6 @@ def test_retry_makes_a_new_job_of_the_tasks_that_did_not_finish(shared, tmp_path
     assert job.status().state == "CANCELED"
     with pytest.raises(Refused, match="no failed or cancelled task"):
         client.job(third["id"]).retry()
+    for overtaken in (job, second):
+        with pytest.raises(Refused, match=f"last as job {third['id']}, and tasks have finished since"):
+            overtaken.retry()
