@@ -8,8 +8,8 @@ from typing import Annotated, Final
 import typer
 
 from slotyard.client import Client, Job, resize_progress, send_resize, session_of
-from slotyard.durations import format_duration
-from slotyard.errors import InvalidRequest, Refused
+from slotyard.durations import format_duration, parse_duration
+from slotyard.errors import InvalidRequest, Refused, WaitTimeout
 from slotyard.resizing import Progress, follow, resize_request, why_failed
 from slotyard.states import JobState
 from slotyard.wire.v1 import jobs_pb2 as pb
@@ -45,8 +45,11 @@ def resize(
     ] = None,
     gpus: Annotated[str | None, typer.Option("--gpus", hidden=True)] = None,
     wait: Annotated[
-        bool, typer.Option("--wait", help="Return once it is in force, and fail if it never will be.")
+        bool, typer.Option("--wait", help="Return once it is in force, and fail if it is refused.")
     ] = False,
+    timeout: Annotated[
+        str | None, typer.Option(metavar="TIME", help="With --wait, stop waiting after this long.")
+    ] = None,
     json: Json = False,
     access: AccessFile = None,
     address: Address = None,
@@ -61,6 +64,9 @@ def resize(
             "GPUs cannot be resized: a process keeps the devices that it started with\n"
             "submit the job again with the --gpus that it needs"
         )
+    if timeout is not None and not wait:
+        raise InvalidRequest("--timeout goes with --wait; for the job's time limit, use --time")
+    patience = None if timeout is None else parse_duration(timeout, "--timeout")
     request = resize_request(cpus, memory, factor, parallelism, time, step)
     with Client(access, address=address) as client:
         session_of(client).on_outage = outage_notice(say)
@@ -72,7 +78,7 @@ def resize(
             _warn_of_ending_nodes(client, progress, seconds_of(request.time_limit))
         _remark_on(progress, target, id)
         if wait:
-            progress = follow(progress, look, None)
+            progress = follow(progress, look, patience)
     if json:
         print_json_array(progress.allocations)
     elif progress.allocations:
@@ -93,6 +99,8 @@ def _conclude(progress: Progress, request: pb.ResizeJobRequest, id: str, wait: b
         if wait:
             raise Refused(cause)
         complain("warning", cause)
+    if wait and not progress.settled:
+        raise WaitTimeout(f"the resize is not yet in force, and carries on; see `slotyard why {id}`")
 
 
 def _echo_limits(request: pb.ResizeJobRequest, progress: Progress) -> None:
@@ -150,10 +158,9 @@ def _remark_on(progress: Progress, target: Job | Application, id: str) -> None:
     if progress.surplus:
         say(f"{_count(progress.surplus, 'slot')} surplus; each goes back when its task ends")
     if progress.rescaling and progress.parallelism:
-        short = len(progress.allocations) < progress.parallelism
-        when = (
-            f"as it gets the slots; see `slotyard why {id}`" if short else "at a checkpoint, with its state"
-        )
+        when = "at a checkpoint, with its state"
+        if (held := len(progress.allocations)) < progress.parallelism:
+            when = f"as it gets the slots, of which it has {held:,}; see `slotyard why {id}`"
         say(f"it rescales to a parallelism of {progress.parallelism:,} {when}")
 
 

@@ -126,6 +126,5 @@ def why_denied(caller: Caller, method: str) -> str:
         return ""
     roles = " or ".join(sorted(allowed))
     way_out = f"that needs an access file with the role {roles}" if roles else "nobody may"
-    name = method.rpartition("/")[2]
-    act = re.sub(r"\B(?=[A-Z])", " ", name).lower()
-    return f'the token of "{caller.user}" has the role {caller.role}, which may not {act} ({name})\n{way_out}'
+    act = re.sub(r"\B(?=[A-Z])", " ", method.rpartition("/")[2]).lower()
+    return f'the token of "{caller.user}" has the role {caller.role}, which may not {act}\n{way_out}'

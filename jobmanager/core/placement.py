@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from difflib import get_close_matches
-from itertools import islice
+from itertools import groupby, islice
 from typing import Final, Protocol
 
 from jobmanager.core import names, patterns
@@ -185,10 +185,18 @@ def _below_a_leaf(path: str, leaf: str) -> _Miss:
     return _Miss(f"there can be no queue {path}, because {leaf} is a leaf", final=True)
 
 
+def _likewise(more: int) -> str:
+    return "" if not more else ", and so for the next rule" if more == 1 else f", and so for the next {more}"
+
+
 def _reject(
     misses: Sequence[tuple[str, _Miss]], applicant: Applicant, queues: Mapping[str, Placeable]
 ) -> Rejection:
-    causes = "; ".join(label + miss.cause + _suggestion(miss.missing, queues) for label, miss in misses)
+    alike = [list(run) for _, run in groupby(misses, lambda each: each[1].cause)]
+    causes = "; ".join(
+        label + miss.cause + _suggestion(miss.missing, queues) + _likewise(len(rest))
+        for (label, miss), *rest in alike
+    )
     usable = _listing(
         name for name in _leaves(queues) if queues[name].admits(applicant.user, applicant.groups)
     )

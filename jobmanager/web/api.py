@@ -16,6 +16,7 @@ _MOST_ENDED: Final = 2**31 - 1
 
 
 async def jobs(visit: Visit) -> web.Response:
+    visit.takes_only("ended", "user", "queue")
     ended = visit.number("ended")
     request = pb.ListJobsRequest(
         ended=ended and min(ended, _MOST_ENDED), user=visit.text("user"), queue=visit.text("queue")
@@ -25,20 +26,24 @@ async def jobs(visit: Visit) -> web.Response:
 
 
 async def job(visit: Visit) -> web.Response:
+    visit.takes_only()
     return answer(job_from_wire(await visit.office.jobs.GetJob(pb.GetJobRequest(id=visit.job), visit)))
 
 
 async def nodes(visit: Visit) -> web.Response:
+    visit.takes_only()
     found = await visit.office.jobs.ListNodes(pb.ListNodesRequest(), visit)
     return await _listing(node_from_wire, found.nodes)
 
 
 async def queues(visit: Visit) -> web.Response:
+    visit.takes_only()
     found = await visit.office.queues.ListQueues(queues_pb2.ListQueuesRequest(), visit)
     return await _listing(queue_from_wire, found.queues)
 
 
 async def apps(visit: Visit) -> web.Response:
+    visit.takes_only()
     pages = visit.office.queues.ListApplications(queues_pb2.ListApplicationsRequest(), visit)
     return await _listing(application_from_wire, [each async for page in pages for each in page.applications])
 

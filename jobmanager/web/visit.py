@@ -1,13 +1,13 @@
 """One request as its handler sees it: checked parameters, and a stand-in for a gRPC call's context."""
 
 import json
-import re
 from typing import NoReturn
 
 import grpc
 from aiohttp import web
 
 from jobmanager.web.office import Office
+from slotyard.digits import number_in
 from slotyard.errors import InvalidRequest, SlotyardError
 from slotyard.json_form import to_json
 from slotyard.wire.channels import STATUS_CODES
@@ -29,6 +29,12 @@ class Visit:
 
     def number(self, name: str) -> int | None:
         return parse_count(text, name) if (text := self.text(name)) else None
+
+    def takes_only(self, *names: str) -> None:
+        """A filter that went unheeded would pass for one that matched everything."""
+        if unknown := [name for name in self.request.query if name not in names]:
+            known = ", ".join(names) or "none"
+            raise InvalidRequest(f"there is no parameter {unknown[0][:40]!a}: this route takes {known}")
 
     async def fields(self) -> dict[str, str]:
         """Those of its JSON body that are not blank."""
@@ -53,6 +59,6 @@ def answer(value: object, status: int = 200) -> web.Response:
 
 
 def parse_count(text: str, what: str) -> int:
-    if not re.fullmatch(r"[0-9]{1,18}", text):
+    if (count := number_in(text)) is None:
         raise InvalidRequest(f"{what} must be a whole number, not {text[:40]!r}")
-    return int(text)
+    return count

@@ -49,6 +49,19 @@ def test_less_parallelism_lets_a_waiting_job_in_and_outlasts_the_jobmanager(clus
     assert gates.indexes() == list(range(16))
 
 
+def test_a_timeout_ends_the_wait_and_not_the_resize(cluster, gates):
+    client, others = cluster.start(slots=2).client(), gates.beside("b")
+    job, _ = client.submit(gates.command(1)), client.submit(others.command(1))
+    gates.started(1), others.started(1)
+
+    assert "use --time" in cluster.cli("resize", job.id, "--cpus", 2, "--timeout", 1, status=2).stderr
+    gave_up = cluster.cli("resize", job.id, "--cpus", 2, "--wait", "--timeout", "100ms", status=1)
+
+    assert "carries on" in gave_up.stderr
+    others.end()
+    until(lambda: sizes(job) == [(2, 0)])
+
+
 def test_growth_that_waits_outlasts_the_jobmanager_and_is_applied_once(cluster, gates):
     client, others = cluster.start(slots=2).client(), gates.beside("b")
     job, _ = client.submit(gates.command(1)), client.submit(others.command(1))

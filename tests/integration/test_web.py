@@ -107,6 +107,8 @@ def test_tickets_lapse_and_are_bounded():
 @pytest.mark.parametrize(
     ("request_line", "body", "status", "cause"),
     [
+        ("GET /api/v1/jobs?state=failed", None, 400, "no parameter 'state': this route takes ended, user"),
+        ("GET /api/v1/nodes?user=ada", None, 400, "this route takes none"),
         ("GET /api/v1/jobs?ended=-1", None, 400, "ended must be a whole number"),
         ("GET /api/v1/jobs/x", None, 400, "the job's id must be a whole number"),
         ("GET /api/v1/jobs/999999", None, 404, "there is no job 999999"),

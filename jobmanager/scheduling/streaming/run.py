@@ -326,9 +326,9 @@ class StreamingRun(DataflowRun):
         elif parallelism is None or parallelism == self._topology.parallelism:
             return Ending.NONE
         elif count >= desired_slots(wishes) or steady >= GROWTH_PATIENCE:
-            self._rescale_cause = (
-                f"from {self.width} to {max(parallelism)} of its {desired_slots(wishes)} slots"
-            )
+            width, wanted = max(parallelism), desired_slots(wishes)
+            short = f", of the {wanted} that it wants" * (width < wanted)
+            self._rescale_cause = f"from a parallelism of {self.width} to {width}{short}"
         else:
             return Ending.NONE
         return Ending.RESCALE

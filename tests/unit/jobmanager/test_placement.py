@@ -78,6 +78,15 @@ def test_a_group_admits_its_members():
     )
 
 
+def test_a_rejection_gives_a_repeated_cause_once():
+    rules = [Rule("fixed", value="root.ml.serving", filter=Filter(groups=(team,))) for team in "abc"]
+    without_default = {path: QUEUES[path] for path in ("root", "root.ml", "root.ml.serving")}
+
+    assert place(Applicant("bob"), rules, without_default).reason.startswith(
+        'rule 1 (fixed): the rule\'s filter leaves out user "bob", and so for the next 2; there is no root'
+    )
+
+
 def test_a_rejection_answers_for_each_rule():
     rules = [Rule("tag", value="team"), Rule("user", filter=Filter(deny=True, users=("bob",)))]
     without_default = {path: QUEUES[path] for path in ("root", "root.ml", "root.ml.serving")}
