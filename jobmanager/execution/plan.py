@@ -114,6 +114,8 @@ class JobLabel:
     code: str = "none"
     directory: str = ""
     retry_of: int = 0
+    first_try: int = 0
+    """Of a retry: the job that it goes back to through `retry_of`, which may have left the history."""
     groups: tuple[str, ...] = ()
     priority: int = 0
     multiplier: float = 0

@@ -1,7 +1,7 @@
 """Queries on the journal. They see only what has been committed, and never delay a commit."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import Final, NamedTuple
 
@@ -102,6 +102,10 @@ class JournalReader:
         self, count: int, wanted: Callable[[JobSummary], bool] = lambda _: True
     ) -> list[JobSummary]:
         return list(islice(filter(wanted, self._ended_from_latest()), count))
+
+    def ended_since(self, job: int, wanted: Callable[[JobSummary], bool]) -> list[JobSummary]:
+        """The latest first. If the job has left the history, all that are in it ended since."""
+        return list(filter(wanted, takewhile(lambda each: each.id != job, self._ended_from_latest())))
 
     def spec(self, job: int) -> bytes | None:
         rows = self._db.rows("SELECT spec FROM specs WHERE job = ?", (job,))

@@ -5,10 +5,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from jobmanager.execution.graph import JobSummary, VertexSummary
-from jobmanager.execution.plan import JobId, JobKind, JobPlan
+from jobmanager.execution.plan import JobKind, JobPlan
 from jobmanager.execution.subtask_set import SubtaskSet
 from jobmanager.rpc.specs import slots_of
-from jobmanager.runtime import Runtime
 from slotyard.errors import Refused
 from slotyard.indexes import Indexes
 from slotyard.states import JobState, TaskState
@@ -68,73 +67,6 @@ def still_to_run(plan: JobPlan, finished: Sequence[int]) -> JobPlan:
     return replace(
         plan, vertices=[each for each in plan.vertices if not (finished and is_inherited(each.subtasks))]
     )
-
-
-async def still_awaited(runtime: Runtime, job: JobSummary, spec: pb.JobSpec) -> None:
-    """Leaves the spec waiting for what the job was still waiting for, or for the latest retry of that."""
-    spec.after_any[:] = [each for each in spec.after_any if each in job.waiting_for]
-    spec.after[:] = [
-        await _latest_retry(runtime, job.id, each) for each in spec.after if each in job.waiting_for
-    ]
-
-
-async def last_retry(runtime: Runtime, job: int) -> int:
-    """The latest job that retries this one, or 0."""
-    live = [
-        each.graph.id for each in runtime.dispatcher.jobs.values() if each.graph.plan.label.retry_of == job
-    ]
-    await runtime.durable()
-    # A retry ends after the job that it retries, so the search stops there.
-    ended = await runtime.journal.read(
-        lambda journal: journal.latest_ended(1, lambda each: job in (each.label.retry_of, each.id))
-    )
-    return max([0, *live, *(each.id for each in ended if each.id != job)])
-
-
-async def check_not_overtaken(runtime: Runtime, job: JobSummary) -> None:
-    """Refuses a retry that would repeat what an earlier one, or a retry of that, has done or is doing."""
-    latest, repeats = int(job.id), False
-    while later := await last_retry(runtime, latest):
-        live = runtime.dispatcher.jobs.get(JobId(later))
-        if live and not live.stopping and not job.stream:
-            raise Refused(
-                f"job {later} is already a retry of job {latest}, and has not ended\n"
-                "wait for it, or cancel it"
-            )
-        summary = live.summary() if live else await runtime.stored_summary(later)
-        latest, repeats = later, repeats or _has_gone_further(summary, job)
-    if job.stream and latest != job.id:
-        raise Refused(
-            f"job {latest} has already gone on from the last checkpoint of job {job.id}\n"
-            "retry that one, or output would be repeated"
-        )
-    if repeats:
-        raise Refused(
-            f"job {job.id} has been retried, last as job {latest}, and tasks have finished since\n"
-            f"so that they do not run twice, retry job {latest} if it has failures left"
-        )
-
-
-def _has_gone_further(retry: JobSummary, job: JobSummary) -> bool:
-    """A job file's retry counts what it inherits as finished, and a dataflow's starts over."""
-    if job.label.kind is JobKind.DATAFLOW:
-        return retry.state is JobState.FINISHED
-    before = job.tasks.get(TaskState.FINISHED, 0) if job.label.kind is JobKind.STEPS else 0
-    return retry.tasks.get(TaskState.FINISHED, 0) > before
-
-
-async def _latest_retry(runtime: Runtime, child: int, parent: int) -> int:
-    while later := await last_retry(runtime, parent):
-        parent = later
-    if (
-        parent not in runtime.dispatcher.jobs
-        and (await runtime.stored_summary(parent)).state is not JobState.FINISHED
-    ):
-        raise Refused(
-            f"job {child} depends on job {parent}, which did not finish\n"
-            f"retry that first: slotyard retry {parent}"
-        )
-    return parent
 
 
 def _narrow(vertex: pb.Vertex, finished: Sequence[int]) -> None:

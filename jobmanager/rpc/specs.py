@@ -53,7 +53,9 @@ def check_identity(user: str, groups: Sequence[str]) -> None:
         check_name("a group", group)
 
 
-def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[str] = ()) -> JobPlan:
+def plan_new(
+    spec: pb.JobSpec, user: str, retried: JobSummary | None = None, groups: Sequence[str] = ()
+) -> JobPlan:
     check_identity(user, groups)
     check_spec(spec)
     kind, first = _kind_of(spec), slots_of(spec)[0]
@@ -77,7 +79,8 @@ def plan_new(spec: pb.JobSpec, user: str, retry_of: int = 0, groups: Sequence[st
         is_shell=first.command.terminal,
         code="frozen" if first.surroundings.upload else "live" if directory else "none",
         directory=directory,
-        retry_of=retry_of,
+        retry_of=retried.id if retried else 0,
+        first_try=retried.label.first_try or retried.id if retried else 0,
         groups=tuple(groups),
         priority=spec.priority,
         multiplier=spec.multiplier,

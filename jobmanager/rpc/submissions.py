@@ -12,7 +12,7 @@ from jobmanager.access.callers import CALLER
 from jobmanager.execution.graph import JobSummary
 from jobmanager.execution.plan import JobId, JobPlan
 from jobmanager.journal.blobs import STAGING
-from jobmanager.rpc import dataflow_specs, retries, specs
+from jobmanager.rpc import dataflow_specs, retries, retry_history, specs
 from jobmanager.rpc.job_lookup import stored_spec
 from jobmanager.runtime import Runtime
 from jobmanager.scheduling.admission import most_slots
@@ -77,12 +77,12 @@ class Submissions:
         stored = await stored_spec(self._runtime, job)
         spec = await asyncio.to_thread(retries.spec_for_retry, stored, summary, finished, request)
         spec.key = request.key
-        await retries.still_awaited(self._runtime, summary, spec)
+        await retry_history.still_awaited(self._runtime, summary, spec)
         # It is the owner's code, so it stays the owner's job, whoever retries it.
         groups = caller.groups if caller.user == summary.label.user else summary.label.groups
-        plan = await asyncio.to_thread(specs.plan_new, spec, summary.label.user, job, groups)
+        plan = await asyncio.to_thread(specs.plan_new, spec, summary.label.user, summary, groups)
         async with self._retrying:
-            await retries.check_not_overtaken(self._runtime, summary)
+            await retry_history.check_not_overtaken(self._runtime, summary)
             return await self._admit(plan, spec, job, retries.inherited(plan, summary, finished))
 
     async def _admit(

@@ -179,5 +179,5 @@ def test_retry_makes_a_new_job_of_the_tasks_that_did_not_finish(shared, tmp_path
     with pytest.raises(Refused, match="no failed or cancelled task"):
         client.job(third["id"]).retry()
     for overtaken in (job, second):
-        with pytest.raises(Refused, match=f"last as job {third['id']}, and tasks have finished since"):
+        with pytest.raises(Refused, match=f"as job {third['id']}, which finished"):
             overtaken.retry()

@@ -101,7 +101,10 @@ def test_retry_resumes_from_the_last_checkpoint(shared, tmp_path):
         old.job.savepoint(tmp_path)
     done = shared.cli("retry", old.job.id)
     assert f"from its last checkpoint, {old.checkpoint}" in done.stderr
-    old.carries_on(old.client.job(int(done.stdout)), "aabc")
+    again = old.client.job(int(done.stdout))
+    with pytest.raises(Refused, match=f"job {again.id} is already a retry"):
+        old.job.retry()
+    old.carries_on(again, "aabc")
 
 
 def test_the_command_line_shows_saves_and_stops_a_streaming_job(shared, tmp_path):

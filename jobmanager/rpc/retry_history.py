@@ -1,0 +1,85 @@
+"""Finds what has been retried since a job ended, so that no retry repeats finished work.
+
+The retries that share a first try run one at a time, so they end in the order of their ids.
+"""
+
+from collections.abc import Callable
+
+from jobmanager.execution.graph import JobSummary, VertexSummary
+from jobmanager.execution.plan import JobId, JobKind, JobLabel
+from jobmanager.runtime import Runtime
+from slotyard.errors import Refused
+from slotyard.states import ENDED, JobState, TaskState
+from slotyard.wire.v1 import jobs_pb2 as pb
+
+
+async def check_not_overtaken(runtime: Runtime, job: JobSummary) -> None:
+    """Refuses a retry that would repeat what a later try has done, or is doing."""
+    first = job.label.first_try or job.id
+    later = await _jobs_since(runtime, job.id, lambda label: label.first_try == first)
+    if not later:
+        return
+    last = later[-1]
+    if last.state not in ENDED:
+        raise Refused(
+            f"job {last.id} is already a retry of job {last.label.retry_of}, and has not ended\n"
+            "wait for it, or cancel it"
+        )
+    if last.state is JobState.FINISHED:
+        raise Refused(f"job {job.id} has been retried as job {last.id}, which finished")
+    if job.stream:
+        raise Refused(
+            f"job {last.id} has already gone on from the last checkpoint of job {job.id}\n"
+            f"so that no output is repeated: slotyard retry {last.id}"
+        )
+    if any(_has_gone_further(each, job) for each in later):
+        raise Refused(
+            f"job {job.id} has been retried, last as job {last.id}, and tasks have finished since\n"
+            f"so that they do not run twice: slotyard retry {last.id}"
+        )
+
+
+async def still_awaited(runtime: Runtime, job: JobSummary, spec: pb.JobSpec) -> None:
+    """Leaves the spec waiting for what the job was still waiting for, or for the latest retry of that."""
+    spec.after_any[:] = [each for each in spec.after_any if each in job.waiting_for]
+    spec.after[:] = [await _last_try(runtime, job.id, each) for each in spec.after if each in job.waiting_for]
+
+
+async def _last_try(runtime: Runtime, child: int, parent: int) -> int:
+    if parent in runtime.dispatcher.jobs:
+        return parent
+    retried = await _jobs_since(runtime, parent, lambda label: parent in (label.retry_of, label.first_try))
+    known = retried[-1] if retried else await runtime.stored_summary(parent)
+    first = known.label.first_try or known.id
+    *_, last = known, *await _jobs_since(runtime, known.id, lambda label: label.first_try == first)
+    if last.state in (JobState.FAILED, JobState.CANCELED):
+        raise Refused(
+            f"job {child} depends on job {last.id}, which did not finish\n"
+            f"retry that first: slotyard retry {last.id}"
+        )
+    return last.id
+
+
+async def _jobs_since(runtime: Runtime, job: int, wanted: Callable[[JobLabel], bool]) -> list[JobSummary]:
+    """Those that are live, or ended after this one, by id."""
+    live = [each.summary() for each in runtime.dispatcher.jobs.values() if wanted(each.graph.plan.label)]
+    await runtime.durable()
+    ended = await runtime.journal.read(
+        lambda journal: journal.ended_since(job, lambda each: wanted(each.label))
+    )
+    found: dict[JobId, JobSummary] = {each.id: each for each in (*live, *ended) if each.id > job}
+    return [found[each] for each in sorted(found)]
+
+
+def _has_gone_further(retry: JobSummary, job: JobSummary) -> bool:
+    """A job file's retry counts what it inherits as finished, and a dataflow's starts over."""
+    if job.label.kind is JobKind.DATAFLOW:
+        return False
+    inherited = sum(map(_done, job.vertices)) if job.label.kind is JobKind.STEPS else 0
+    return sum(map(_done, retry.vertices)) > inherited
+
+
+def _done(vertex: VertexSummary) -> int:
+    """The tasks that its next retry would leave out. A gang runs whole."""
+    is_broken = vertex.label.gang and vertex.tasks.keys() != {TaskState.FINISHED}
+    return 0 if is_broken else vertex.tasks.get(TaskState.FINISHED, 0)
