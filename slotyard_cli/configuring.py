@@ -47,6 +47,8 @@ def check(file: _File, json: Json = False, debug: Debug = False) -> None:
                 f'is well formed, but a JobManager refuses it, as no partition is named "{DEFAULT_PARTITION}"'
             )
             print(plain(f"{file} {f'is valid{warnings}' if usable else refused}: {_summary(loaded.config)}"))
+            for each in loaded.config.partitions:
+                print(plain(f"partition {each.name}: backfill {each.backfill}, node order {each.node_order}"))
     if loaded.config is None:
         raise typer.Exit(2)
 

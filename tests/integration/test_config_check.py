@@ -61,8 +61,17 @@ def test_a_warning_is_no_failure(cluster):
 
     done = check(cluster, example.replace("maxresources: {vcore: 2}", "maxresources: {memory: 4}"), status=0)
 
-    assert done.stdout == "queues.yaml is valid, with 1 warning: 1 partition, 7 queues, 0 placement rules\n"
+    assert done.stdout.splitlines() == [
+        "queues.yaml is valid, with 1 warning: 1 partition, 7 queues, 0 placement rules",
+        "partition default: backfill predictive, node order least-stranding",
+    ]
     assert done.stderr.startswith("warning: queues.yaml:")
+
+
+def test_a_file_that_names_no_policy_is_shown_what_it_gets(cluster):
+    done = check(cluster, "partitions: [{name: default, queues: [{name: a, submitacl: '*'}]}]", status=0)
+
+    assert done.stdout.endswith("partition default: backfill none, node order fair\n")
 
 
 def test_an_empty_file_is_answered_with_one_that_works(cluster):
