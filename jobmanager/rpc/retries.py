@@ -8,7 +8,6 @@ from jobmanager.execution.graph import JobSummary, VertexSummary
 from jobmanager.execution.plan import JobKind, JobPlan
 from jobmanager.execution.subtask_set import SubtaskSet
 from jobmanager.rpc.specs import slots_of
-from slotyard.errors import Refused
 from slotyard.indexes import Indexes
 from slotyard.states import JobState, TaskState
 from slotyard.wire.checks import indexes_of
@@ -16,13 +15,16 @@ from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration, range_to_wire, resources_to_wire
 
 
-def check_retriable(job: JobSummary) -> None:
+def why_not_retriable(job: JobSummary) -> str:
     if job.label.kind is JobKind.EXECUTOR:
-        raise Refused(f"job {job.id} was an Executor, whose calls end with their client")
+        return f"job {job.id} was an Executor, whose calls end with their client"
     if job.label.bound_to:
-        raise Refused(f"job {job.id} ran a container of {job.label.application}\napply its manifest again")
+        return f"job {job.id} ran a container of {job.label.application}\napply its manifest again"
+    if job.label.is_shell:
+        return f"job {job.id} was a shell, which ends with its terminal\nopen another: slotyard shell"
     if job.state is JobState.FINISHED or job.tasks.keys() <= {TaskState.FINISHED}:
-        raise Refused(f"job {job.id} has no failed or cancelled task")
+        return f"job {job.id} has no failed or cancelled task"
+    return ""
 
 
 def spec_for_retry(
@@ -30,8 +32,6 @@ def spec_for_retry(
 ) -> pb.JobSpec:
     """The same job, at its latest size. A lone array keeps only the tasks that did not finish."""
     spec = pb.JobSpec.FromString(stored)
-    if spec.vertices[0].command.terminal:
-        raise Refused(f"job {job.id} was a shell, which ends with its terminal\nopen another: slotyard shell")
     spec.key = ""
     if job.stream and job.stream.latest:
         spec.dataflow.streaming.resume = job.stream.latest.handle

@@ -7,8 +7,9 @@ from collections.abc import Callable
 
 from jobmanager.execution.graph import JobSummary, VertexSummary
 from jobmanager.execution.plan import JobId, JobKind, JobLabel
+from jobmanager.rpc.retries import why_not_retriable
 from jobmanager.runtime import Runtime
-from slotyard.errors import Refused
+from slotyard.errors import NotFound, Refused
 from slotyard.states import ENDED, JobState, TaskState
 from slotyard.wire.v1 import jobs_pb2 as pb
 
@@ -29,7 +30,7 @@ async def check_not_overtaken(runtime: Runtime, job: JobSummary) -> None:
         raise Refused(f"job {job.id} has been retried as job {last.id}, which finished")
     if job.stream:
         raise Refused(
-            f"job {last.id} has already gone on from the last checkpoint of job {job.id}\n"
+            f"job {job.id} is a stream that has been retried, last as job {last.id}\n"
             f"so that no output is repeated: slotyard retry {last.id}"
         )
     if any(_has_gone_further(each, job) for each in later):
@@ -49,14 +50,16 @@ async def _last_try(runtime: Runtime, child: int, parent: int) -> int:
     if parent in runtime.dispatcher.jobs:
         return parent
     retried = await _jobs_since(runtime, parent, lambda label: parent in (label.retry_of, label.first_try))
-    known = retried[-1] if retried else await runtime.stored_summary(parent)
+    anew = f"submit job {child}'s work as a new job"
+    try:
+        known = retried[-1] if retried else await runtime.stored_summary(parent)
+    except NotFound:
+        raise Refused(f"job {child} depends on job {parent}, which has left the history\n{anew}") from None
     first = known.label.first_try or known.id
     *_, last = known, *await _jobs_since(runtime, known.id, lambda label: label.first_try == first)
     if last.state in (JobState.FAILED, JobState.CANCELED):
-        raise Refused(
-            f"job {child} depends on job {last.id}, which did not finish\n"
-            f"retry that first: slotyard retry {last.id}"
-        )
+        way = anew if why_not_retriable(last) else f"retry that first: slotyard retry {last.id}"
+        raise Refused(f"job {child} depends on job {last.id}, which did not finish\n{way}")
     return last.id
 
 

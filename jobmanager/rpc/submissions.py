@@ -72,7 +72,8 @@ class Submissions:
 
     async def _retry(self, request: pb.RetryJobRequest, summary: JobSummary) -> pb.SubmitJobResponse:
         job, caller = request.id, CALLER.get()
-        retries.check_retriable(summary)
+        if cause := retries.why_not_retriable(summary):
+            raise Refused(cause)
         finished = await self._runtime.journal.read(lambda journal: journal.finished_subtasks(job))
         stored = await stored_spec(self._runtime, job)
         spec = await asyncio.to_thread(retries.spec_for_retry, stored, summary, finished, request)

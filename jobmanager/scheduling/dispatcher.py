@@ -116,7 +116,9 @@ class Dispatcher:
                 self.journal.write(
                     Inherited(job.graph.id, plan.label.retry_of, subtasks.start, subtasks.stop)
                 )
-        for awaited in sorted(job.graph.waiting_for):
+        # Those that fail it come last, so that its retry does not wait for one that had finished.
+        fatal = {each for each in plan.after & ended.keys() if ended[each] is not JobState.FINISHED}
+        for awaited in sorted(job.graph.waiting_for, key=lambda each: (each in fatal, each)):
             if awaited in ended:
                 job.awaited_ended(awaited, ended[awaited], now)
             else:

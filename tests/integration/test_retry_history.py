@@ -2,7 +2,7 @@
 
 import pytest
 
-from slotyard import Command, JobFailed, JobFile, NotFound, Refused
+from slotyard import Command, Executor, JobFailed, JobFile, NotFound, Refused
 from tests.support import lines_of, until
 
 pytestmark = pytest.mark.slow
@@ -20,6 +20,11 @@ def failed(job):
     with pytest.raises(JobFailed):
         job.wait(60)
     return job
+
+
+def forgotten(client, job):
+    client.submit(Command(["true"])).wait(60)
+    until(lambda: job.id not in [each.id for each in client.jobs()])
 
 
 def test_a_retry_is_refused_once_its_sibling_has_finished_tasks(shared, tmp_path):
@@ -47,8 +52,7 @@ def test_cousins_are_known_after_their_ancestors_have_left_the_history(cluster, 
     aunt = failed(first.retry())
     (tmp_path / "1").touch()
     niece = failed(parent.retry())
-    client.submit(Command(["true"])).wait(60)
-    until(lambda: parent.id not in [each.id for each in client.jobs()])
+    forgotten(client, parent)
 
     with pytest.raises(NotFound):
         parent.retry()
@@ -79,6 +83,35 @@ def test_a_child_waits_for_whichever_try_of_its_parent_finished(shared, tmp_path
     first.retry().wait(60)
 
     assert child.retry().wait(60).state == "FINISHED"
+
+
+def test_a_child_needs_no_record_of_a_parent_that_had_finished(cluster, tmp_path):
+    client = cluster.start(jobmanager_flags=["--history", "3"]).client()
+    broken = failed(client.submit(Command("test -e go")))
+    sound = client.submit(Command(["true"]))
+    sound.wait(60)
+    child = failed(client.submit(Command(["true"], after=[broken, sound])))
+    (tmp_path / "go").touch()
+    broken.retry().wait(60)
+    forgotten(client, sound)
+
+    assert child.retry().wait(60).state == "FINISHED"
+
+
+def test_a_child_of_a_parent_that_cannot_be_retried_is_told_to_submit_anew(cluster):
+    client = cluster.start(jobmanager_flags=["--history", "2"]).client()
+    with Executor(client=client) as executor:
+        executor.submit(int).result(60)
+        parent = client.job(client.jobs()[0].id)
+        child = client.submit(Command(["true"], after=parent))
+        parent.cancel()
+        failed(child)
+
+    with pytest.raises(Refused, match=r"did not finish\nsubmit .* as a new job"):
+        child.retry()
+    forgotten(client, parent)
+    with pytest.raises(Refused, match=r"left the history\nsubmit .* as a new job"):
+        child.retry()
 
 
 # Rank 1 fails, but only after rank 0 has been seen to finish.
