@@ -173,14 +173,27 @@ def test_wrong_clocks_other_versions_a_watchdog_and_a_lost_node(cluster, tmp_pat
     cluster.await_nodes("late", "old")
     cluster.taskmanagers["node1"].kill()
     client = cluster.client()
+    until(lambda: any(node.state == "DEAD" for node in client.nodes()))
     until(lambda: any(node.clock_skew < -500 for node in client.nodes()))
-    until(lambda: any(node.state == "DISCONNECTED" for node in client.nodes()))
-    found = doctor(cluster, env=WallClock(tmp_path / "here", "+1h").env, status=1)
+    found = doctor(cluster, env=WallClock(tmp_path / "here", "+1h").env)
     assert "behind" in found.of("clocks", "warning", "late") and not found.of("clocks", "warning", "old")
     assert "this machine's clock is 1h" in found.of("clocks", "warning")
     assert "0.0.9" in found.of("versions", "warning", "old") and not found.of("versions", "warning", "late")
     assert "does not limit CPUs" in found.of("enforcement", "warning", "old")
-    assert "disconnected" in found.of("nodes", "error", "node1")
+    assert "dead" in found.of("nodes", "warning", "node1")
+
+
+@pytest.mark.slow
+def test_a_node_whose_tasks_may_still_run_is_an_error(cluster):
+    client = cluster.start(1, 1).client()
+    job = client.submit(Command(["sleep", "600"]))
+    until(lambda: job.status().tasks.get("RUNNING"))
+    # A closed connection is given 5 s, which doctor may outlast. After a restart it is the whole timeout.
+    cluster.jobmanager.kill()
+    cluster.taskmanagers["node1"].kill()
+    cluster.start_jobmanager("--heartbeat-timeout", "5m")
+
+    assert "disconnected" in doctor(cluster, status=1).of("nodes", "error", "node1")
 
 
 @pytest.mark.slow
