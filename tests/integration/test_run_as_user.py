@@ -18,6 +18,7 @@ from slotyard import Command, Executor, Flow, JobFailed
 from tests.integration.tenants import ANN, BOB, LAB, SharedCluster, open_directory
 from tests.integration.yards import Yard
 from tests.pods import as_text, container, pod
+from tests.queues import usage
 from tests.shuffles import COUNTS, NUMBERS, crossing
 from tests.support import is_alive, lines_of, require, until
 
@@ -150,6 +151,9 @@ def test_a_container_runs_as_whoever_applied_its_pod_and_has_none_of_roots_envir
         site.cli("apply", "-f", home / "pod.yaml", as_user=site.token_of(ANN))
         until((home / "env").exists)
         yard.delete("default/pod/who")
+        # A shim that stops before it has released the pod leaves the node's only CPU taken.
+        with site.client() as admin:
+            until(lambda: not usage(admin))
     finally:
         yard.close()
 
