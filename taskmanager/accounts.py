@@ -23,7 +23,8 @@ class Accounts:
     async def find(self, user: str) -> Account:
         """Raises Refused, with a message for that user."""
         try:
-            account = await asyncio.wait_for(asyncio.wrap_future(self._ask(user)), self._patience)
+            async with asyncio.timeout(self._patience):
+                account = await asyncio.wrap_future(self._ask(user))
         except TimeoutError:
             raise Refused(
                 f"its user database did not answer for {user!r} within {self._patience:g} s\n"

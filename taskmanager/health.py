@@ -79,7 +79,8 @@ class Health:
             self._suspected.clear()
             self._accused.clear()
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._accused.wait(), _CALM_SECONDS)
+                async with asyncio.timeout(_CALM_SECONDS):
+                    await self._accused.wait()
 
     def _check_disks(self, write: bool) -> bool:
         if write and monotonic() - self._written_at < _FRESH_SECONDS:

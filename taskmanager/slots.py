@@ -163,7 +163,8 @@ class Slots:
         """Stops the tasks, takes no more, and tells the JobManager."""
         self._declined = set()
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._release_all(at_once=False), grace)
+            async with asyncio.timeout(grace):
+                await self._release_all(at_once=False)
         await self._release_all(at_once=True)
         self.outbox.put(pb.ReportItem(leaving=True))
 

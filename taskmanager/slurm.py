@@ -92,7 +92,8 @@ async def _squeue(job: SlurmJob, env: Mapping[str, str]) -> str:
         stderr=asyncio.subprocess.STDOUT,
     )
     try:
-        output, _ = await asyncio.wait_for(process.communicate(), SQUEUE_SECONDS)
+        async with asyncio.timeout(SQUEUE_SECONDS):
+            output, _ = await process.communicate()
     except TimeoutError:
         raise ClusterUnavailable(f"squeue did not answer within {SQUEUE_SECONDS:g} s") from None
     finally:

@@ -58,5 +58,6 @@ class Sweep:
 
     async def comes_within(self, seconds: float) -> bool:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._signalled.wait(), seconds)
+            async with asyncio.timeout(seconds):
+                await self._signalled.wait()
         return self._signalled.is_set()

@@ -207,7 +207,8 @@ class Provisioner:
             if self.planner.closing:
                 pause = _SHORTEST_POLL / 2
             with suppress(TimeoutError):
-                await asyncio.wait_for(waker.wait(), pause)
+                async with asyncio.timeout(pause):
+                    await waker.wait()
         del self._wakers[site]
         await self._remember()
         await asyncio.Future()

@@ -37,7 +37,8 @@ class BackupsService(backups_pb2_grpc.BackupsServicer):
             chunks = backup_of(runtime.journal, runtime.blobs, self._identity)
             try:
                 while data := await loop.run_in_executor(thread, next, chunks, b""):
-                    await asyncio.wait_for(context.write(pb.BackupChunk(data=data)), _UNREAD_SECONDS)
+                    async with asyncio.timeout(_UNREAD_SECONDS):
+                        await context.write(pb.BackupChunk(data=data))
             except TimeoutError:
                 raise Refused(f"the backup has not been read for {_UNREAD_SECONDS} s\ntake another") from None
             except Deposed as error:

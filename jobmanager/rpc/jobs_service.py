@@ -86,7 +86,8 @@ class JobsService(jobs_pb2_grpc.JobsServicer):
                         return
                     wait.check()
                     with suppress(TimeoutError):
-                        await asyncio.wait_for(self._end_of(request.id), _WATCH_SECONDS)
+                        async with asyncio.timeout(_WATCH_SECONDS):
+                            await self._end_of(request.id)
 
     async def ListJobs(
         self, request: pb.ListJobsRequest, context: Call

@@ -166,7 +166,8 @@ class _Reader:
                 wait.check()
                 self._place.tailing = False
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._runtime.until(self._job, self._is_over), pause)
+                    async with asyncio.timeout(pause):
+                        await self._runtime.until(self._job, self._is_over)
 
     async def settle_debts(self) -> AsyncIterator[pb.ReadLogsResponse]:
         """Output that is missing is an error. A follower first gives its nodes a little time to come back."""

@@ -119,7 +119,8 @@ class NodeLinks:
         link.errands.append(pb.Instruction(fetch_logs=fetch))
         link.wake.set()
         try:
-            return await asyncio.wait_for(answer, timeout)
+            async with asyncio.timeout(timeout):
+                return await answer
         except TimeoutError:
             return ()
         finally:

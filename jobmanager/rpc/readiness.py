@@ -80,7 +80,8 @@ class Leading(grpc.aio.ServerInterceptor):
     ) -> "grpc.RpcMethodHandler[_Request, _Response] | None":
         if not self._runtime.journal.leads():
             try:
-                await asyncio.wait_for(self._runtime.leading(), _PROOF_SECONDS)
+                async with asyncio.timeout(_PROOF_SECONDS):
+                    await self._runtime.leading()
             except TimeoutError:
                 return _not_leading("")
         handler = await continuation(handler_call_details)

@@ -171,7 +171,8 @@ class ResizesService(resizes_pb2_grpc.ResizesServicer):
         await self._runtime.durable()
         while not condition():
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._changed.wait(), _RECHECK_SECONDS)
+                async with asyncio.timeout(_RECHECK_SECONDS):
+                    await self._changed.wait()
 
     def _hear(self, decision: Decision, now: Now) -> None:
         if isinstance(decision, Resized):

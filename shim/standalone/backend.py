@@ -60,7 +60,8 @@ class Standalone:
 
     async def connect(self) -> str:
         self._changes = self._stub.WatchManifests(pb.WatchManifestsRequest(), metadata=self._metadata)
-        first = await asyncio.wait_for(self._changes.read(), _CONNECT_SECONDS)
+        async with asyncio.timeout(_CONNECT_SECONDS):
+            first = await self._changes.read()
         if not isinstance(first, pb.ManifestChanges):
             raise ConnectionError
         self._first = first
