@@ -185,6 +185,13 @@ class Finder:
             return self._usable(self.given.memo.read_text()) if self.given.memo else ()
         return ()
 
+    def _catch_up(self) -> None:
+        """A JobManager that has just gone may have named a new standby only to another process here."""
+        noted = self._recall()
+        with self._changed:
+            self._named = distinct([*self._named, *noted])
+            self._watch_all()
+
     def _remember(self) -> None:
         if memo := self.given.memo:
             with suppress(OSError):  # With a home that cannot be written, each process learns them afresh.
@@ -220,6 +227,7 @@ class Finder:
                         self._note_follower(address, standing_by=True)
                     else:
                         self._hear_leader(address, text)
+            self._catch_up()
             self._note_follower(address, standing_by=False)
             patient = True
             self._closed.wait(_RETRY_SECONDS)

@@ -13,6 +13,7 @@ import pytest
 
 from slotyard import AsyncClient, Client, Command, Executor, Flow
 from slotyard.command import spec_to_submit
+from slotyard.wire.access import home
 from slotyard.wire.channels import metadata, open_channel
 from slotyard.wire.v1 import jobs_pb2, jobs_pb2_grpc
 from tests.integration.yards import Starts, Yard
@@ -114,9 +115,34 @@ def load(cluster, standbys, gates):
         cluster.start_taskmanager("node1", "--slots", 2)
         with closing(Load(cluster, gates, threads)) as running:
             address = standbys.access(standbys.add()).address
-            memos = (cluster.directory / "home" / "jobmanagers").iterdir
-            until(lambda: any(address in memo.read_text() for memo in memos() if memo.name[0] != "."))
+            until(lambda: is_noted(address, cluster.directory / "home") and is_noted(address, home()))
             yield running
+
+
+def is_noted(address, directory):
+    return any(address in memo.read_text() for memo in directory.glob("jobmanagers/[!.]*"))
+
+
+def test_a_client_that_missed_a_new_standby_learns_of_it_from_another(cluster, standbys):
+    cluster.start_taskmanager("node1", "--slots", 1)
+    job = cluster.client().submit(
+        Command("echo begun; until [ -e end ]; do sleep 0.05; done", cwd=cluster.directory)
+    )
+    file = cluster.directory / "handed-out.json"
+    replace(standbys.access(cluster.jobmanager), standbys=()).save(file)
+    with cluster.spawn_cli("logs", "--follow", job.id, "--access", file) as follower:
+        try:
+            assert follower.stdout.readline() == b"begun\n"
+            follower.send_signal(signal.SIGSTOP)
+            address = standbys.access(standbys.add()).address
+            until(lambda: is_noted(address, cluster.directory / "home"))
+            cluster.jobmanager.kill()
+            follower.send_signal(signal.SIGCONT)
+            (cluster.directory / "end").touch()
+
+            assert follower.wait(30) == 0
+        finally:
+            follower.kill()
 
 
 def assert_new_work_runs_once(cluster, load):
