@@ -63,6 +63,11 @@ class JobSummary:
     def tasks(self) -> dict[str, int]:
         return dict(sum((Counter(vertex.tasks) for vertex in self.vertices), Counter[str]()))
 
+    @property
+    def first_try(self) -> int:
+        """Its own id, unless it is a retry."""
+        return self.label.first_try or self.id
+
 
 class ExecutionGraph:
     def __init__(self, job_id: JobId, plan: JobPlan, epoch: int, at: float, queue: str = "") -> None:

@@ -45,6 +45,10 @@ def spec_for_retry(
     return spec
 
 
+def is_broken_gang(vertex: VertexSummary) -> bool:
+    return bool(vertex.label.gang) and vertex.tasks.keys() != {TaskState.FINISHED}
+
+
 def inherited(plan: JobPlan, job: JobSummary, finished: Sequence[int]) -> list[int]:
     """The subtasks of steps that need not run again. A gang runs whole."""
     if job.label.kind is not JobKind.STEPS:
@@ -52,7 +56,7 @@ def inherited(plan: JobPlan, job: JobSummary, finished: Sequence[int]) -> list[i
     broken = {
         subtask
         for vertex, before in zip(plan.vertices, job.vertices, strict=True)
-        if vertex.label.gang and before.tasks.keys() != {TaskState.FINISHED}
+        if is_broken_gang(before)
         for subtask in vertex.subtasks
     }
     return [subtask for subtask in finished if subtask not in broken]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from jobmanager.execution.graph import JobSummary, VertexSummary
 from jobmanager.execution.plan import JobId, JobKind, JobLabel
-from jobmanager.rpc.retries import why_not_retriable
+from jobmanager.rpc.retries import is_broken_gang, why_not_retriable
 from jobmanager.runtime import Runtime
 from slotyard.errors import NotFound, Refused
 from slotyard.states import ENDED, JobState, TaskState
@@ -16,8 +16,7 @@ from slotyard.wire.v1 import jobs_pb2 as pb
 
 async def check_not_overtaken(runtime: Runtime, job: JobSummary) -> None:
     """Refuses a retry that would repeat what a later try has done, or is doing."""
-    first = job.label.first_try or job.id
-    later = await _jobs_since(runtime, job.id, lambda label: label.first_try == first)
+    later = await _later_tries(runtime, job)
     if not later:
         return
     last = later[-1]
@@ -55,12 +54,15 @@ async def _last_try(runtime: Runtime, child: int, parent: int) -> int:
         known = retried[-1] if retried else await runtime.stored_summary(parent)
     except NotFound:
         raise Refused(f"job {child} depends on job {parent}, which has left the history\n{anew}") from None
-    first = known.label.first_try or known.id
-    *_, last = known, *await _jobs_since(runtime, known.id, lambda label: label.first_try == first)
+    last = [known, *await _later_tries(runtime, known)][-1]
     if last.state in (JobState.FAILED, JobState.CANCELED):
         way = anew if why_not_retriable(last) else f"retry that first: slotyard retry {last.id}"
         raise Refused(f"job {child} depends on job {last.id}, which did not finish\n{way}")
     return last.id
+
+
+async def _later_tries(runtime: Runtime, job: JobSummary) -> list[JobSummary]:
+    return await _jobs_since(runtime, job.id, lambda label: label.first_try == job.first_try)
 
 
 async def _jobs_since(runtime: Runtime, job: int, wanted: Callable[[JobLabel], bool]) -> list[JobSummary]:
@@ -84,5 +86,4 @@ def _has_gone_further(retry: JobSummary, job: JobSummary) -> bool:
 
 def _done(vertex: VertexSummary) -> int:
     """The tasks that its next retry would leave out. A gang runs whole."""
-    is_broken = vertex.label.gang and vertex.tasks.keys() != {TaskState.FINISHED}
-    return 0 if is_broken else vertex.tasks.get(TaskState.FINISHED, 0)
+    return 0 if is_broken_gang(vertex) else vertex.tasks.get(TaskState.FINISHED, 0)

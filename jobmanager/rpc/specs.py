@@ -80,7 +80,7 @@ def plan_new(
         code="frozen" if first.surroundings.upload else "live" if directory else "none",
         directory=directory,
         retry_of=retried.id if retried else 0,
-        first_try=retried.label.first_try or retried.id if retried else 0,
+        first_try=retried.first_try if retried else 0,
         groups=tuple(groups),
         priority=spec.priority,
         multiplier=spec.multiplier,
