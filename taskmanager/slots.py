@@ -118,6 +118,8 @@ class Slots:
     def open_account(self) -> None:
         held = [slot.held() for slot in self._slots.values()]
         self.outbox.start_over(held, self._foreign_gpus, self._health.fault)
+        if self._declined is not None:
+            self.outbox.put(pb.ReportItem(stopping=True))
         for slot in self._slots.values():
             slot.repeat_running()
 
@@ -162,6 +164,8 @@ class Slots:
     async def leave(self, grace: float) -> None:
         """Stops the tasks, takes no more, and tells the JobManager."""
         self._declined = set()
+        # Before anything is freed: a gang that was granted the room would have to start again.
+        self.outbox.put(pb.ReportItem(stopping=True))
         with suppress(TimeoutError):
             async with asyncio.timeout(grace):
                 await self._release_all(at_once=False)

@@ -101,10 +101,13 @@ class Instance:
     """What its own probe has found."""
     probation: Probation | None = None
     drain: Drain | None = None
+    stopping: bool = False
 
     @property
     def trouble(self) -> str:
         """Why it is set aside, if it is."""
+        if self.stopping:
+            return "its TaskManager is stopping"
         if self.fault or not self.probation:
             return self.fault
         return f"several users' tasks failed to launch there, and launched elsewhere: {self.probation.cause}"

@@ -85,6 +85,8 @@ def event_from(item: pb.ReportItem, clock_offset: float) -> events.NodeEvent:
             return events.SlotEvent(item.slot_event.allocation, item.slot_event.attempt, item.slot_event.data)
         case "fault":
             return events.Fitness(item.fault[:FAULT_LENGTH])
+        case "stopping":
+            return events.Stopping()
         case "leaving":
             return events.Leaving()
         case other:

@@ -238,6 +238,8 @@ def _state_of(instance: Instance, is_busy: bool) -> str:
 
 
 def _term_of(instance: Instance) -> str:
+    if instance.stopping:
+        return ""
     if instance.fault or not instance.probation:
         return " until its own probe passes"
     return f" for {format_duration(term_seconds(instance.probation.term))}"

@@ -129,8 +129,13 @@ class SlotEvent:
 
 
 @dataclass(frozen=True, slots=True)
+class Stopping:
+    """The node has begun to end its tasks, and opens no more slots."""
+
+
+@dataclass(frozen=True, slots=True)
 class Leaving:
-    pass
+    """It has ended them."""
 
 
 @dataclass(slots=True)
@@ -158,5 +163,6 @@ NodeEvent = (
     | Fitness
     | SlotEvent
     | SlotUse
+    | Stopping
     | Leaving
 )

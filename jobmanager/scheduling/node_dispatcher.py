@@ -28,6 +28,7 @@ from jobmanager.scheduling.events import (
     SlotResized,
     SlotUse,
     Started,
+    Stopping,
 )
 from jobmanager.scheduling.gateway import FreeSlot, Gateway
 from jobmanager.scheduling.node_health import NodeHealth
@@ -149,6 +150,9 @@ class NodeDispatcher:
                 self._health.set_fault(gateway.instance, event.fault, now)
             case Heartbeat():
                 self._check_slot_report(gateway, event, now)
+            case Stopping():
+                gateway.instance.stopping = True
+                self._health.reconsider(gateway.instance, now)
             case Leaving():
                 # It has reported every task that it started, so those still assigned to it lose nothing.
                 self._vacate(gateway.instance, None, now)

@@ -113,6 +113,26 @@ def test_stopped_taskmanager_hands_its_tasks_back(cluster, gates):
     assert [task.attempt for task in job.tasks()] == [1, 1, 0, 0]
 
 
+def test_taskmanager_that_is_stopping_is_granted_nothing(cluster, gates):
+    client, slow = cluster.start(slots=3).client(), gates.beside("slow")
+    script = 'trap "" TERM; touch "$0/ready"; until [ -e "$0/end.all" ]; do sleep 0.05; done'
+    client.submit(Command(["sh", "-c", script, slow.directory]))
+    until((slow.directory / "ready").exists)
+    cluster.start_taskmanager("node2", "--slots", 2)
+    cluster.taskmanagers["node1"].signal(signal.SIGTERM)
+    until(lambda: states(client)["node1"] != "ALIVE")
+
+    gang = client.submit(gates.gang(gang=3))
+    assert "node node1 is set aside: its TaskManager is stopping" in gang.why().message
+    assert client.nodes()[0].warnings == ["set aside: its TaskManager is stopping"]
+    slow.end()
+    gates.end()
+    assert cluster.taskmanagers["node1"].process.wait(20) == 0
+    cluster.taskmanagers["node1"].start()
+    gang.wait(30)
+    assert gates.indexes() == [0, 1, 2]
+
+
 def test_paused_jobmanager_declares_nobody_dead(cluster, gates):
     client = cluster.start(taskmanagers=2, jobmanager_flags=QUICK).client()
     job = client.submit(gates.command(2))

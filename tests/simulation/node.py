@@ -100,6 +100,7 @@ class Node(StreamNode):
         self.send()
 
     def leave(self):
+        self.outbound.append(events.Stopping())
         for allocation, slot in list(self.slots.items()):
             if slot.tasks.state is SlotState.ACTIVE:
                 slot.tasks.transition(SlotState.RELEASING)

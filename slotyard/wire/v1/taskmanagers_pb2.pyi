@@ -267,14 +267,17 @@ class ReportItem(google.protobuf.message.Message):
     SLOT_EVENT_FIELD_NUMBER: builtins.int
     FAULT_FIELD_NUMBER: builtins.int
     SLOT_USE_FIELD_NUMBER: builtins.int
+    STOPPING_FIELD_NUMBER: builtins.int
     freed: builtins.int
     """A slot whose processes have all ended."""
     account_complete: builtins.bool
     """Ends the opening account."""
     leaving: builtins.bool
-    """The TaskManager is stopping, and has ended its tasks."""
+    """Follows `stopping`, once it has ended its tasks."""
     fault: builtins.str
     """Why the node can take no work, or empty when it can again. An opening account has it only if there is one."""
+    stopping: builtins.bool
+    """The TaskManager has begun to end its tasks, and opens no more slots. It is repeated after each account."""
     @property
     def outcomes(self) -> global___Outcomes: ...
     @property
@@ -323,10 +326,11 @@ class ReportItem(google.protobuf.message.Message):
         slot_event: global___SlotEvent | None = ...,
         fault: builtins.str = ...,
         slot_use: global___SlotUse | None = ...,
+        stopping: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "fault", b"fault", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized", "slot_use", b"slot_use"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "fault", b"fault", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized", "slot_use", b"slot_use"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased", "slot_resized", "memory_short", "foreign_gpus", "slot_event", "fault", "slot_use"] | None: ...
+    def HasField(self, field_name: typing.Literal["account_complete", b"account_complete", "fault", b"fault", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized", "slot_use", b"slot_use", "stopping", b"stopping"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["account_complete", b"account_complete", "fault", b"fault", "foreign_gpus", b"foreign_gpus", "freed", b"freed", "heartbeat", b"heartbeat", "held", b"held", "item", b"item", "leaving", b"leaving", "memory_short", b"memory_short", "outcomes", b"outcomes", "port_leased", b"port_leased", "returned", b"returned", "running", b"running", "slot_event", b"slot_event", "slot_resized", b"slot_resized", "slot_use", b"slot_use", "stopping", b"stopping"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["item", b"item"]) -> typing.Literal["outcomes", "running", "returned", "freed", "heartbeat", "held", "account_complete", "leaving", "port_leased", "slot_resized", "memory_short", "foreign_gpus", "slot_event", "fault", "slot_use", "stopping"] | None: ...
 
 global___ReportItem = ReportItem
 
