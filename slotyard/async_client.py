@@ -14,12 +14,14 @@ import grpc
 from slotyard import status_reading
 from slotyard.accounting import Moment, UsageRow
 from slotyard.client import (
+    LAST_LOOK_SECONDS,
     Client,
     Job,
     nodes_patiently,
     noting_savepoint,
     require_finished,
     resize_progress,
+    seems_ended,
     send_resize,
     session_of,
     take_savepoint,
@@ -129,11 +131,15 @@ class AsyncJob:
         return await asyncio.to_thread(self._job.status)
 
     async def wait(self, timeout: float | None = None) -> JobStatus:
-        try:
+        request = wait_request(self.id, timeout)
+        with suppress(TimeoutError):
             async with asyncio.timeout(time_left(None if timeout is None else time.monotonic() + timeout)):
-                return require_finished(await self._ended(wait_request(self.id, timeout)))
-        except TimeoutError:
-            raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
+                return require_finished(await self._ended(request))
+        if await asyncio.to_thread(seems_ended, self._session, self.id):
+            with suppress(TimeoutError):
+                async with asyncio.timeout(LAST_LOOK_SECONDS):
+                    return require_finished(await self._ended(request))
+        raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s")
 
     async def tasks(self) -> list[TaskStatus]:
         return await asyncio.to_thread(self._job.tasks)

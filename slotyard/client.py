@@ -5,7 +5,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Final, Self
 
 import grpc
 
@@ -26,7 +26,7 @@ from slotyard.nesting import own_waiter
 from slotyard.options import Duration, PathLike, whole_number
 from slotyard.resizing import Progress, follow, require_granted, resize_request
 from slotyard.sizes import parse_size
-from slotyard.states import JobState
+from slotyard.states import ENDED, JobState
 from slotyard.status import (
     Allocation,
     ApplicationStatus,
@@ -46,6 +46,9 @@ from slotyard.wire.values import duration, escape
 if TYPE_CHECKING:
     from slotyard.flow.flow import Flow
     from slotyard.job_file import JobFile
+
+LAST_LOOK_SECONDS: Final = 5
+"""How long a wait that has timed out gives the JobManager to answer."""
 
 
 class Client:
@@ -193,7 +196,7 @@ class Job:
         while True:
             call = self._session.jobs.WaitJob.future(request, metadata=self._session.metadata)
             try:
-                return require_finished(status_reading.job_from_wire(call.result(time_left(deadline))))
+                return require_finished(status_reading.job_from_wire(self._answer(call, deadline)))
             except grpc.FutureTimeoutError:
                 raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s") from None
             except grpc.RpcError as failure:
@@ -203,6 +206,14 @@ class Job:
                 time.sleep(RETRY_SECONDS)
             finally:
                 call.cancel()
+
+    def _answer(self, call: "grpc.Future[pb.JobStatus]", deadline: float | None) -> pb.JobStatus:
+        try:
+            return call.result(time_left(deadline))
+        except grpc.FutureTimeoutError:
+            if not seems_ended(self._session, self.id):
+                raise
+        return call.result(LAST_LOOK_SECONDS)
 
     def tasks(self) -> list[TaskStatus]:
         """The latest attempt of each task. For an Executor, of the calls that have not ended."""
@@ -338,6 +349,16 @@ def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:
     return pb.GetJobRequest(id=job, waiter=own_waiter() if timeout is None else None)
 
 
+def seems_ended(session: Session, job: int) -> bool:
+    """Tells a slow answer from a job that runs on. Only the wait's own answer says that an end is stored."""
+    request = pb.GetJobRequest(id=job)
+    try:
+        found = session.jobs.GetJob(request, metadata=session.metadata, timeout=LAST_LOOK_SECONDS)
+    except grpc.RpcError:
+        return False
+    return status_reading.job_from_wire(found).state in ENDED
+
+
 def require_finished(job: JobStatus) -> JobStatus:
     if job.state == JobState.FINISHED:
         return job
@@ -348,5 +369,5 @@ def require_finished(job: JobStatus) -> JobStatus:
 
 
 def time_left(deadline: float | None) -> float | None:
-    """Never less than a round trip, so that a job which has already ended is seen to have."""
+    """Never less than a usual round trip, so that a refusal is heard."""
     return None if deadline is None else max(deadline - time.monotonic(), 0.1)

@@ -3,6 +3,8 @@
 import asyncio
 import inspect
 import pickle
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -28,6 +30,26 @@ def test_cancelled_job_says_so_once(shared):
 
     with pytest.raises(JobFailed, match=r"\(sleep\) was cancelled by \w+$"):
         job.wait(30)
+
+
+def test_short_wait_sees_an_ended_job_though_the_answer_is_slow(cluster):
+    job = cluster.start().client().submit(Command(["true"]))
+    job.wait(30)
+
+    def slowly():
+        cluster.jobmanager.signal(signal.SIGSTOP)
+        threading.Timer(0.3, cluster.jobmanager.signal, [signal.SIGCONT]).start()
+
+    async def wait():
+        async with AsyncClient(cluster.access) as client:
+            again = await client.job(job.id)
+            await again.status()
+            slowly()
+            return await again.wait(0)
+
+    slowly()
+    assert job.wait(0).state == "FINISHED"
+    assert asyncio.run(wait()).state == "FINISHED"
 
 
 def test_job_outlives_a_timeout_and_its_client(shared, tmp_path):
