@@ -17,6 +17,7 @@ from slotyard.client import (
     LAST_LOOK_SECONDS,
     Client,
     Job,
+    last_look,
     nodes_patiently,
     noting_savepoint,
     require_finished,
@@ -135,9 +136,9 @@ class AsyncJob:
         with suppress(TimeoutError):
             async with asyncio.timeout(time_left(None if timeout is None else time.monotonic() + timeout)):
                 return require_finished(await self._ended(request))
-        if await asyncio.to_thread(seems_ended, self._session, self.id):
-            with suppress(TimeoutError):
-                async with asyncio.timeout(LAST_LOOK_SECONDS):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(LAST_LOOK_SECONDS):
+                if seems_ended(await _done(last_look(self._session, self.id))):
                     return require_finished(await self._ended(request))
         raise WaitTimeout(f"job {self.id} has not ended after {timeout:g} s")
 
@@ -198,22 +199,23 @@ class AsyncJob:
         outage = self._session.outage(long=True)
         while True:
             try:
-                return status_reading.job_from_wire(await self._wait_once(request))
+                call = self._session.jobs.WaitJob.future(request, metadata=self._session.metadata)
+                return status_reading.job_from_wire((await _done(call)).result())
             except grpc.RpcError as failure:
                 outage.endure(failure)
                 await asyncio.sleep(RETRY_SECONDS)
 
-    async def _wait_once(self, request: pb.GetJobRequest) -> pb.JobStatus:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
 
-        def on_done(_: object) -> None:
-            with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
-                loop.call_soon_threadsafe(done.set)
+async def _done(call: "grpc.Future[pb.JobStatus]") -> "grpc.Future[pb.JobStatus]":
+    loop, done = asyncio.get_running_loop(), asyncio.Event()
 
-        call = self._session.jobs.WaitJob.future(request, metadata=self._session.metadata)
-        call.add_done_callback(on_done)
-        try:
-            await done.wait()
-            return call.result()
-        finally:
-            call.cancel()
+    def on_done(_: object) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(done.set)
+
+    call.add_done_callback(on_done)
+    try:
+        await done.wait()
+        return call
+    finally:
+        call.cancel()

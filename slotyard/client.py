@@ -211,9 +211,10 @@ class Job:
         try:
             return call.result(time_left(deadline))
         except grpc.FutureTimeoutError:
-            if not seems_ended(self._session, self.id):
+            last = time.monotonic() + LAST_LOOK_SECONDS
+            if not seems_ended(last_look(self._session, self.id)):
                 raise
-        return call.result(LAST_LOOK_SECONDS)
+        return call.result(time_left(last))
 
     def tasks(self) -> list[TaskStatus]:
         """The latest attempt of each task. For an Executor, of the calls that have not ended."""
@@ -349,14 +350,14 @@ def wait_request(job: int, timeout: float | None) -> pb.GetJobRequest:
     return pb.GetJobRequest(id=job, waiter=own_waiter() if timeout is None else None)
 
 
-def seems_ended(session: Session, job: int) -> bool:
+def last_look(session: Session, job: int) -> "grpc.Future[pb.JobStatus]":
     """Tells a slow answer from a job that runs on. Only the wait's own answer says that an end is stored."""
     request = pb.GetJobRequest(id=job)
-    try:
-        found = session.jobs.GetJob(request, metadata=session.metadata, timeout=LAST_LOOK_SECONDS)
-    except grpc.RpcError:
-        return False
-    return status_reading.job_from_wire(found).state in ENDED
+    return session.jobs.GetJob.future(request, metadata=session.metadata, timeout=LAST_LOOK_SECONDS)
+
+
+def seems_ended(look: "grpc.Future[pb.JobStatus]") -> bool:
+    return look.exception() is None and status_reading.job_from_wire(look.result()).state in ENDED
 
 
 def require_finished(job: JobStatus) -> JobStatus:

@@ -103,6 +103,21 @@ def test_async_client_has_the_same_methods(blocking, awaited):
     assert methods(awaited) == methods(blocking)
 
 
+def test_async_wait_times_out_while_the_loop_has_no_thread_to_spare(shared):
+    async def scenario():
+        loop, free = asyncio.get_running_loop(), threading.Event()
+        async with AsyncClient(shared.access) as client:
+            job = await client.submit(Command(["sleep", "100"]))
+            loop.set_default_executor(ThreadPoolExecutor(1))
+            busy = loop.run_in_executor(None, free.wait, 30)
+            with pytest.raises(WaitTimeout):
+                await job.wait(0)
+            free.set()
+            assert await busy
+
+    asyncio.run(scenario())
+
+
 def test_async_client_runs_waits_cancels_and_retries(shared, tmp_path):
     async def scenario():
         async with AsyncClient(shared.access) as client:
