@@ -164,7 +164,10 @@ class Gpu:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class NodeStatus:
-    """A TaskManager. `state` is "ALIVE", "SET_ASIDE", "DRAINING", "DRAINED", "DISCONNECTED" or "DEAD"."""
+    """A TaskManager.
+
+    `state` is "ALIVE", "SET_ASIDE", "DRAINING", "DRAINED", "STOPPING", "DISCONNECTED" or "DEAD".
+    """
 
     name: str
     state: str

@@ -21,6 +21,7 @@ _COLOURS: Final = {
     "held": 35,
     "draining": 35,
     "drained": 35,
+    "stopping": 35,
     "running": 36,
     "disconnected": 33,
     "restarting": 33,

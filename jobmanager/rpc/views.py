@@ -28,7 +28,7 @@ from slotyard.wire.v1 import jobs_pb2 as pb
 from slotyard.wire.values import duration, resources_to_wire, timestamp
 
 SKEW_WARNING_SECONDS: Final = 10
-NODE_STATES: Final = ("ALIVE", "SET_ASIDE", "DRAINING", "DRAINED", "DISCONNECTED", "DEAD")
+NODE_STATES: Final = ("ALIVE", "SET_ASIDE", "DRAINING", "DRAINED", "STOPPING", "DISCONNECTED", "DEAD")
 
 
 def job_status(job: JobSummary, journal_id: str) -> pb.JobStatus:
@@ -188,7 +188,7 @@ def _node_status(instance: Instance, node: Node | None, drain_waits_for: Sequenc
     """`node` is None for a dead Instance."""
     registration, hardware = instance.registration, instance.registration.hardware
     warnings = [f"lost: {instance.cause_of_death}"] if instance.cause_of_death else []
-    if node and instance.trouble:
+    if node and instance.trouble and not instance.stopping:
         warnings.append(f"set aside{_term_of(instance)}: {instance.trouble}")
     if node and abs(instance.clock_skew) > SKEW_WARNING_SECONDS:
         direction = "ahead of" if instance.clock_skew > 0 else "behind"
@@ -232,14 +232,14 @@ def _node_status(instance: Instance, node: Node | None, drain_waits_for: Sequenc
 def _state_of(instance: Instance, is_busy: bool) -> str:
     if instance.state is not InstanceState.ALIVE:
         return instance.state
+    if instance.stopping:
+        return "STOPPING"
     if instance.drain:
         return "DRAINING" if is_busy else "DRAINED"
     return "SET_ASIDE" if instance.trouble else instance.state
 
 
 def _term_of(instance: Instance) -> str:
-    if instance.stopping:
-        return ""
     if instance.fault or not instance.probation:
         return " until its own probe passes"
     return f" for {format_duration(term_seconds(instance.probation.term))}"

@@ -15,10 +15,12 @@ PYTHON: Final = platform.python_version()
 ADVERTISE: Final = "start it with --data-host 0.0.0.0 and --advertise HOST, a name that the others can reach"
 _SKEW_SECONDS: Final = 10
 _SET_CLOCK: Final = "run NTP on both machines, or the times in logs and listings will mislead"
+_START_AGAIN: Final = "start `slotyard taskmanager` there again, unless it was meant to go"
 _STATES: Final = {
     "SET_ASIDE": (Level.ERROR, "mend what is named; it is tried again by itself"),
     "DISCONNECTED": (Level.ERROR, "check its network and its TaskManager; its tasks are presumed to run on"),
-    "DEAD": (Level.WARNING, "start `slotyard taskmanager` there again, unless it was meant to go"),
+    "STOPPING": (Level.WARNING, _START_AGAIN),
+    "DEAD": (Level.WARNING, _START_AGAIN),
 }
 
 

@@ -120,11 +120,10 @@ def test_taskmanager_that_is_stopping_is_granted_nothing(cluster, gates):
     until((slow.directory / "ready").exists)
     cluster.start_taskmanager("node2", "--slots", 2)
     cluster.taskmanagers["node1"].signal(signal.SIGTERM)
-    until(lambda: states(client)["node1"] != "ALIVE")
+    until(lambda: states(client)["node1"] == "STOPPING")
 
     gang = client.submit(gates.gang(gang=3))
     assert "node node1 is set aside: its TaskManager is stopping" in gang.why().message
-    assert client.nodes()[0].warnings == ["set aside: its TaskManager is stopping"]
     slow.end()
     gates.end()
     assert cluster.taskmanagers["node1"].process.wait(20) == 0

@@ -2196,7 +2196,8 @@ class Node(google.protobuf.message.Message):
     name: builtins.str
     state: builtins.str
     """"ALIVE", "SET_ASIDE" (it takes no new work, and `warnings` says why), "DISCONNECTED" (its tasks are
-    presumed to run on), "DRAINING", "DRAINED" (it can be stopped with no work lost) or "DEAD". The set may grow.
+    presumed to run on), "DRAINING", "DRAINED" (it can be stopped with no work lost), "STOPPING" (it is ending
+    its tasks) or "DEAD". The set may grow.
     """
     slots: builtins.int
     """Whole CPUs on offer, and those that no job holds."""
