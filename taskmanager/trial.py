@@ -1,5 +1,6 @@
 """Launches a task of the node's own, by the path that jobs' tasks take."""
 
+import asyncio
 import os
 import sys
 from typing import Final
@@ -46,8 +47,13 @@ async def run(slot: Slot, outbox: Outbox) -> str:
                     slot.release()
 
     slot.submit(Deployment([(0, 0, b"0", 0)], []))
+    running = asyncio.create_task(slot.run())
     try:
-        await first_to_end(slot.run(), hear())
+        await first_to_end(asyncio.wait([running]), hear())
     finally:
+        # Even when this is cancelled, its keeper must have gone before its cgroup and directory do.
+        slot.release(at_once=True)
+        await asyncio.wait([running])
         await slot.guard.close()
+    running.result()
     return cause

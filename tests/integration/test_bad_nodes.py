@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from slotyard import Command, Executor, Flow, JobFailed, limits
-from tests.support import require, until
+from tests.support import lines_of, require, until
 
 pytestmark = pytest.mark.slow
 
@@ -216,3 +216,29 @@ def test_node_whose_keepers_die_at_once_stands_aside_until_they_work(cluster):
     parent.rlimit(resource.RLIMIT_NOFILE, usual)
     client.submit(Command(["true"], cpus=4, scratch=True)).wait(60)
     cluster.assert_settled()
+
+
+# Holds up the keeper of slot 0, the node's own, at its first file.
+SLOW_TRIAL = """
+import os, re, sys, time
+noted = os.path.join(os.path.dirname(__file__), "keeper")
+def linger(event, arguments):
+    if event == "open" and re.search("slot-0-|slots/0/", str(arguments[0])) and not os.path.exists(noted):
+        with open(noted, "w") as file:
+            print("held up", file=file, flush=True)
+            time.sleep(1)
+            print("went on", file=file)
+if "taskmanager.keeper" in sys.orig_argv:
+    sys.addaudithook(linger)
+"""
+
+
+def test_node_that_is_stopped_while_it_tries_a_launch_waits_for_the_keeper(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(SLOW_TRIAL)
+    cluster.start_jobmanager(wait=False)
+    taskmanager = cluster.start_taskmanager("node1", env={"PYTHONPATH": tmp_path})
+    cluster.client().submit(Command([tmp_path / "missing"]))
+    until(lambda: lines_of(tmp_path / "keeper"))
+
+    assert taskmanager.stop() == 0
+    assert lines_of(tmp_path / "keeper") == ["held up", "went on"]
