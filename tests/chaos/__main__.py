@@ -62,8 +62,8 @@ def main():
             run = Run(site, options.seed, options.minutes * 60)
             run.perform()
     except KeyboardInterrupt:
-        shutil.rmtree(directory, ignore_errors=True)
-        return 130
+        # Users' threads would go on making files there, and only an exec ends them.
+        os.execvp("sh", ["sh", "-c", 'rm -rf "$0"; exit 130', directory])
     except pytest.skip.Exception as lack:
         shutil.rmtree(directory)
         print(f"error: a chaos run {lack}", file=sys.stderr)
@@ -79,5 +79,5 @@ def main():
 
 if __name__ == "__main__":
     status = main()
-    # After Ctrl-C, users' threads and Executors would wait for a cluster that is gone.
+    # Users' threads and Executors would wait for a cluster that is gone.
     os._exit(status)
