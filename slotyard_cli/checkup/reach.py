@@ -24,7 +24,14 @@ from slotyard_cli.checkup.findings import Finding, Level
 from slotyard_cli.interrupts import aside
 
 SECONDS: Final = 3
+_DASHBOARD_SECONDS: Final = 20
+"""A JobManager loads its web server for the first visitor, which is slow on a busy machine."""
+_SEE_LOG: Final = "look at the JobManager's log"
 _NEW_FILE: Final = "get a new access file from this cluster's admin"
+
+
+class _Silent(Exception):
+    pass
 
 
 @dataclass(frozen=True, slots=True)
@@ -59,6 +66,8 @@ def check_dashboard(url: str, ca: str) -> Finding:
         status = _get_health(url, ca)
     except ssl.SSLError:
         cause, fix = "does not have the access file's certificate", _NEW_FILE
+    except _Silent:
+        cause, fix = f"took the connection, and then timed out after {_DASHBOARD_SECONDS} s", _SEE_LOG
     except OSError as error:
         cause, fix = _unreachable(error)
     except (http.client.HTTPException, ValueError):
@@ -66,20 +75,24 @@ def check_dashboard(url: str, ca: str) -> Finding:
     else:
         if status == http.client.OK:
             return Finding("dashboard", Level.OK, f"{url} answers")
-        cause, fix = f"answers /healthz with status {status}", "look at the JobManager's log"
+        cause, fix = f"answers /healthz with status {status}", _SEE_LOG
     return Finding("dashboard", Level.WARNING, f"{url} {cause}", fix)
 
 
 def _get_health(url: str, ca: str) -> int:
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc, timeout=SECONDS)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=_DASHBOARD_SECONDS)
     if parts.scheme == "https":
         context = ssl.create_default_context(cadata=ca or None)
         context.check_hostname = not ca  # Only that one certificate is trusted, at any address.
-        connection = http.client.HTTPSConnection(parts.netloc, timeout=SECONDS, context=context)
-    with closing(connection):
-        connection.request("GET", f"{parts.path.rstrip('/')}/healthz")
-        return connection.getresponse().status
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=_DASHBOARD_SECONDS, context=context)
+    socket.create_connection((connection.host, connection.port), SECONDS).close()
+    try:
+        with closing(connection):
+            connection.request("GET", f"{parts.path.rstrip('/')}/healthz")
+            return connection.getresponse().status
+    except TimeoutError:
+        raise _Silent from None
 
 
 def _ask_all(access: Access, addresses: Sequence[str]) -> list[_Answer]:

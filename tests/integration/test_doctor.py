@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -15,6 +16,7 @@ import pytest
 from slotyard import Command
 from slotyard.wire.access import Access, read_access
 from slotyard.wire.serving import own_certificate
+from slotyard_cli.checkup import reach
 from tests.cluster import SLOTYARD, Daemon
 from tests.integration.tenants import SharedCluster, open_directory
 from tests.integration.test_submitter_code import find_other_python
@@ -52,6 +54,18 @@ def test_no_access_file_and_a_closed_port_are_no_cluster(cluster):
     assert text.endswith("1 error, 1 warning\n")
 
 
+def test_dashboard_has_longer_to_answer_than_to_take_the_connection(cluster, monkeypatch):
+    jobmanager = cluster.start_jobmanager()
+    url = read_access(cluster.access).dashboard
+    monkeypatch.setattr(reach, "SECONDS", 0.1)
+    jobmanager.signal(signal.SIGSTOP)
+    with monkeypatch.context() as hasty:
+        hasty.setattr(reach, "_DASHBOARD_SECONDS", 0.2)
+        assert "took the connection, and then timed out after 0.2 s" in reach.check_dashboard(url, "").message
+    threading.Timer(0.3, jobmanager.signal, [signal.SIGCONT]).start()
+    assert reach.check_dashboard(url, "").message == f"{url} answers"
+
+
 def test_with_no_jobmanager_no_check_of_the_dashboard_is_left_running_at_exit(cluster):
     with socket.socket() as closed, socket.create_server(("127.0.0.1", 0)) as dashboard:
         closed.bind(("127.0.0.1", 0))
@@ -72,7 +86,7 @@ def test_a_mistaken_flag_is_bad_usage(shared):
 def test_a_plain_user_finds_a_sound_cluster_sound_and_leaves_nothing(shared, tmp_path):
     (odd := tmp_path / "it's $(a) {index}\nb").mkdir()
     found = doctor(shared, "--dir", odd, as_user=shared.admit("ada"))
-    assert {each["check"] for each in found if each["level"] != "ok"} <= {"enforcement"}
+    assert [each for each in found if each["level"] != "ok" and each["check"] != "enforcement"] == []
     assert "answers" in found.of("dashboard", "ok")
     for node in ("node1", "node2"):
         assert f"{odd} is shared" in found.of("directory", "ok", node)
