@@ -207,9 +207,9 @@ class SlotPool:
         self._with_room.pop(slot, None)
         self._leave(slot, SlotState.FREE)
         self._large.pop(slot, None)
-        self._context.accountant.slot_freed(slot)
         if slot.allocation:
             self.source.release(slot.allocation)
+        self._context.accountant.slot_freed(slot)
         del (
             self.slots[slot.id],
             self._holdings.slots[slot.id],

@@ -78,10 +78,12 @@ class Accountant:
             self._change(self._jobs[slot.job], None, meter.rate)
 
     def slot_freed(self, slot: Slot) -> None:
+        """Call after its allocation is released, so that the payer's tab stops when the job's does."""
         if slot.allocation and (meter := self._meter_of(slot)):
             del meter.slots[slot]
             self._change(self._jobs[slot.job], meter.rate, None)
             slot.allocation.used = _used_in(meter)
+            self._follow(slot.allocation)
 
     def hear(self, slot: Slot, use: SlotUse) -> None:
         """Takes what a slot has used since its node last told."""

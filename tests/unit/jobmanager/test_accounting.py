@@ -175,6 +175,16 @@ def test_a_resize_counts_from_when_it_happened(world):
     assert not usage.HasField("used")
 
 
+def test_a_slot_counts_until_it_is_freed_however_late_the_next_step(world):
+    job, lab = start(world), world.nodes["lab"]
+    run_for(world, 20)
+    [slot] = world.dispatcher.jobs[job].slots
+    world.dispatcher.report(lab.gateway, events.Freed(slot), world.now)
+    world.pass_time(1)
+    assert granted(world) == [20]
+    assert world.dispatcher.jobs[job].graph.usage.total.seconds == 20
+
+
 def test_efficiency_is_of_the_time_that_was_measured(world):
     job = start(world, cpus=2, memory=100)
     run_for(world, 50)
