@@ -3,6 +3,7 @@
 import asyncio
 import os
 import sys
+from contextlib import suppress
 from typing import Final
 
 from slotyard.daemon import first_to_end
@@ -18,6 +19,8 @@ from taskmanager.slot_table import Deployment
 ALLOCATION: Final = 0
 """The JobManager counts from 1."""
 _SECONDS: Final = 30
+_ENDING_SECONDS: Final = 5
+"""Enough for a stuck keeper to be killed. One that a stuck parent has yet to fork is given up."""
 _SHELL: Final = "/bin/sh"
 
 
@@ -53,7 +56,10 @@ async def run(slot: Slot, outbox: Outbox) -> str:
     finally:
         # Even when this is cancelled, its keeper must have gone before its cgroup and directory do.
         slot.release(at_once=True)
-        await asyncio.wait([running])
-        await slot.guard.close()
-    running.result()
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ENDING_SECONDS):
+                    await running
+        finally:
+            await slot.guard.close()
     return cause

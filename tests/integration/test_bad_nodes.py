@@ -242,3 +242,28 @@ def test_node_that_is_stopped_while_it_tries_a_launch_waits_for_the_keeper(clust
 
     assert taskmanager.stop() == 0
     assert lines_of(tmp_path / "keeper") == ["held up", "went on"]
+
+
+# The keepers' parent hangs when it is asked for its second keeper, the trial's.
+STUCK_PARENT = """
+import os, sys, time
+forks = []
+def hang(event, arguments):
+    if event == "os.fork" and os.getpid() == parent and not forks.append(1) and len(forks) == 2:
+        open(os.path.join(os.path.dirname(__file__), "stuck"), "w").close()
+        time.sleep(60)
+if "taskmanager.keeper" in sys.orig_argv:
+    parent = os.getpid()
+    sys.addaudithook(hang)
+"""
+
+
+def test_node_stops_though_the_keeper_of_its_trial_never_comes(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(STUCK_PARENT)
+    cluster.start_jobmanager(wait=False)
+    taskmanager = cluster.start_taskmanager("node1", env={"PYTHONPATH": tmp_path})
+    with pytest.raises(JobFailed):
+        cluster.client().submit(Command([tmp_path / "missing"])).wait(30)
+    until((tmp_path / "stuck").exists)
+
+    assert taskmanager.stop() == 0
