@@ -95,7 +95,7 @@ def _examine(
         present = [node for node in chosen if node.state != "DEAD"]
         probed = list(_probe(client, queue, directories, present, bool(names)))
     try:
-        yield dashboard.result(reach.SECONDS)
+        yield dashboard.result(2 * reach.SECONDS + reach.DASHBOARD_SECONDS)
     except TimeoutError:
         yield Finding("dashboard", Level.WARNING, "it timed out", "check DNS, and the JobManager's log")
     yield from listing.check_capacity(listed.nodes)

@@ -24,7 +24,7 @@ from slotyard_cli.checkup.findings import Finding, Level
 from slotyard_cli.interrupts import aside
 
 SECONDS: Final = 3
-_DASHBOARD_SECONDS: Final = 20
+DASHBOARD_SECONDS: Final = 20
 """A JobManager loads its web server for the first visitor, which is slow on a busy machine."""
 _SEE_LOG: Final = "look at the JobManager's log"
 _NEW_FILE: Final = "get a new access file from this cluster's admin"
@@ -67,7 +67,7 @@ def check_dashboard(url: str, ca: str) -> Finding:
     except ssl.SSLError:
         cause, fix = "does not have the access file's certificate", _NEW_FILE
     except _Silent:
-        cause, fix = f"took the connection, and then timed out after {_DASHBOARD_SECONDS} s", _SEE_LOG
+        cause, fix = f"took the connection, and then timed out after {DASHBOARD_SECONDS} s", _SEE_LOG
     except OSError as error:
         cause, fix = _unreachable(error)
     except (http.client.HTTPException, ValueError):
@@ -81,11 +81,11 @@ def check_dashboard(url: str, ca: str) -> Finding:
 
 def _get_health(url: str, ca: str) -> int:
     parts = urlsplit(url)
-    connection = http.client.HTTPConnection(parts.netloc, timeout=_DASHBOARD_SECONDS)
+    connection = http.client.HTTPConnection(parts.netloc, timeout=DASHBOARD_SECONDS)
     if parts.scheme == "https":
         context = ssl.create_default_context(cadata=ca or None)
         context.check_hostname = not ca  # Only that one certificate is trusted, at any address.
-        connection = http.client.HTTPSConnection(parts.netloc, timeout=_DASHBOARD_SECONDS, context=context)
+        connection = http.client.HTTPSConnection(parts.netloc, timeout=DASHBOARD_SECONDS, context=context)
     socket.create_connection((connection.host, connection.port), SECONDS).close()
     try:
         with closing(connection):

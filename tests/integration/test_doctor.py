@@ -7,7 +7,6 @@ import signal
 import socket
 import subprocess
 import sys
-import threading
 from contextlib import closing
 from dataclasses import replace
 
@@ -54,16 +53,21 @@ def test_no_access_file_and_a_closed_port_are_no_cluster(cluster):
     assert text.endswith("1 error, 1 warning\n")
 
 
-def test_dashboard_has_longer_to_answer_than_to_take_the_connection(cluster, monkeypatch):
-    jobmanager = cluster.start_jobmanager()
-    url = read_access(cluster.access).dashboard
-    monkeypatch.setattr(reach, "SECONDS", 0.1)
-    jobmanager.signal(signal.SIGSTOP)
-    with monkeypatch.context() as hasty:
-        hasty.setattr(reach, "_DASHBOARD_SECONDS", 0.2)
-        assert "took the connection, and then timed out after 0.2 s" in reach.check_dashboard(url, "").message
-    threading.Timer(0.3, jobmanager.signal, [signal.SIGCONT]).start()
-    assert reach.check_dashboard(url, "").message == f"{url} answers"
+@pytest.mark.slow
+def test_dashboard_that_is_slow_to_load_is_waited_for(cluster, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import sys, time\n"
+        "sys.addaudithook(lambda event, what: event == 'import' and what[0] == 'aiohttp' and time.sleep(4))\n"
+    )
+    cluster.start_jobmanager(env={"PYTHONPATH": tmp_path})
+    assert "answers" in doctor(cluster).of("dashboard", "ok")
+
+
+def test_silent_dashboard_is_told_from_one_out_of_reach(monkeypatch):
+    monkeypatch.setattr(reach, "DASHBOARD_SECONDS", 0.1)
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        found = reach.check_dashboard(f"http://127.0.0.1:{silent.getsockname()[1]}", "")
+    assert "took the connection, and then timed out after 0.1 s" in found.message
 
 
 def test_with_no_jobmanager_no_check_of_the_dashboard_is_left_running_at_exit(cluster):
