@@ -111,7 +111,7 @@ async def _find_given(settings: Settings, stop: asyncio.Event) -> _Given | None:
         await first_to_end(ask(job), stop.wait())
     if stop.is_set():
         return None
-    sweep = Sweep(stop, in_slurm=job is not None)
+    sweep = Sweep(asyncio.Event(), in_slurm=job is not None)
     sweep.listen()
     lifetime = Lifetime.until(min(end, grant.ends_at) if grant else end)
     return _Given(make_offer(settings.declared, grant), gpus, lifetime, sweep)
@@ -148,7 +148,7 @@ async def _serve(settings: Settings, given: _Given, enforcement: Enforcement, st
             connection.run(),
             slots.until_failure(),
             watch_foreign(gpus, slots.devices, slots.set_foreign_gpus),
-            _leave_when_due(stop, given.lifetime, settings.give_up_after, slots, connection),
+            _leave_when_due(stop, given, settings.give_up_after, slots, connection),
         )
     finally:
         await slots.close()
@@ -183,11 +183,15 @@ def _port_leases(settings: Settings) -> PortLeases:
 
 
 async def _leave_when_due(
-    stop: asyncio.Event, lifetime: Lifetime, patience: float, slots: Slots, connection: Connection
+    stop: asyncio.Event, given: _Given, patience: float, slots: Slots, connection: Connection
 ) -> None:
+    lifetime = given.lifetime
     await first_to_end(stop.wait(), asyncio.sleep(lifetime.left), connection.alone_for(patience))
     given_up = not stop.is_set() and lifetime.left > _TIMER_SLACK
     log.info("leaving", cause="signal" if stop.is_set() else "no JobManager" if given_up else "lifetime")
+    if stop.is_set():
+        # Only now, or a held outcome could go out first, and its slot be given another task.
+        given.sweep.confirm()
     await slots.leave(lifetime.grace)
     connection.leaving = True
     if connection.connected:

@@ -40,6 +40,10 @@ class Sweep:
     def warn(self) -> None:
         self._warned_at = monotonic()
 
+    def confirm(self) -> None:
+        """The TaskManager has been signalled too."""
+        self._signalled.set()
+
     def doubt(self, outcome: Outcome) -> float:
         """The seconds for which an outcome is to wait."""
         detail = outcome.detail

@@ -49,12 +49,12 @@ def test_array_on_a_cluster_with_no_nodes(slurm, cluster, pools, gates):
 def test_cancelling_a_slurm_job_mid_task_loses_no_work(slurm, pools, gates):
     client = pools.start({"max": 1, "cpus": 2})
     job = client.submit(gates.command(4))
-    first = gates.started(2)
+    gates.started(2)
     slurm.run("scancel", *slurm.jobs())
 
-    again = gates.started(4)[2:]
-    assert {node for _, _, node in again} == {"slurm-1-2"}
-    assert not any(is_alive(pid) for _, pid, _ in first)
+    # Slurm signals the tasks first, so one that was queued behind them may yet start there.
+    until(lambda: [node for _, _, node in gates.starts()].count("slurm-1-2") == 2)
+    assert not any(is_alive(pid) for _, pid, node in gates.starts() if node == "slurm-1-1")
     gates.end()
     job.wait(60)
     assert job.status().tasks == {"FINISHED": 4}
