@@ -111,7 +111,7 @@ async def _find_given(settings: Settings, stop: asyncio.Event) -> _Given | None:
         await first_to_end(ask(job), stop.wait())
     if stop.is_set():
         return None
-    sweep = Sweep(asyncio.Event(), in_slurm=job is not None)
+    sweep = Sweep(in_slurm=job is not None)
     sweep.listen()
     lifetime = Lifetime.until(min(end, grant.ends_at) if grant else end)
     return _Given(make_offer(settings.declared, grant), gpus, lifetime, sweep)

@@ -24,10 +24,10 @@ _OUR_DOING: Final = frozenset(
 
 
 class Sweep:
-    def __init__(self, signalled: asyncio.Event, in_slurm: bool) -> None:
+    def __init__(self, in_slurm: bool) -> None:
         self.in_slurm = in_slurm
         """Outside it, only an outcome with a detail is ever in doubt."""
-        self._signalled = signalled
+        self._signalled = asyncio.Event()
         self._warned_at = -math.inf
 
     def listen(self) -> None:
